@@ -1,0 +1,1 @@
+//! Agent files, skills and settings.

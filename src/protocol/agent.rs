@@ -1,0 +1,149 @@
+//! Agent definitions.
+
+use serde::{Deserialize, Serialize};
+
+use super::Thinking;
+
+/// The name of the tool that lets an agent delegate. It needs no grant.
+pub const DELEGATION_TOOL: &str = "subagent";
+/// The built-in tools that change nothing.
+pub const READ_ONLY_TOOLS: [&str; 4] = ["read", "grep", "find", "ls"];
+/// All the built-in tools, which are what a worker has.
+pub const BUILT_IN_TOOLS: [&str; 7] = ["read", "grep", "find", "ls", "bash", "edit", "write"];
+
+/// A reusable definition from which subagents are made.
+///
+/// ```
+/// let support = subagent::Agent::new("support", "Answers order questions.")
+///     .prompt("Look the order up before you answer.")
+///     .tools(["lookup", "subagent"]);
+/// ```
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Agent {
+    /// What a spawn calls it.
+    pub name: String,
+    /// What it is for. Models choose agents by this.
+    pub description: String,
+    /// Where the definition came from.
+    pub source: Source,
+    /// The system prompt.
+    #[serde(skip)]
+    pub prompt: String,
+    /// `provider/id`, a bare id or an alias. Without one, the parent's model.
+    pub model: Option<String>,
+    /// Without one, the parent's level.
+    pub thinking: Option<Thinking>,
+    /// The tools that it asks for; it gets those that the session grants. An entry that ends in
+    /// `*` stands for every granted tool that begins so, which never includes `subagent`.
+    pub tools: Vec<String>,
+    /// Tools that it never gets, even where `tools` matches them. Entries may end in `*` too.
+    #[serde(rename = "disallowedTools", skip_serializing_if = "Vec::is_empty")]
+    pub disallowed_tools: Vec<String>,
+    /// The skills that join its system prompt.
+    pub skills: Vec<String>,
+    /// The agents that it and all beneath it may spawn. `None` allows any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agents: Option<Vec<String>>,
+    /// A JSON Schema that its final answer must match.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<serde_json::Value>,
+    /// Whether each subagent works in a git worktree of its own.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub worktree: bool,
+}
+
+/// Where an [`Agent`] was defined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    /// Shipped with the library.
+    Builtin,
+    /// A file in the user's agent folder.
+    User,
+    /// A file in the project.
+    Project,
+    /// The host's code, or a folder that the host named.
+    Host,
+}
+
+impl Agent {
+    /// An agent with a worker's tools, whose system prompt is its description.
+    pub fn new(name: impl Into<String>, description: impl Into<String>) -> Self {
+        let description = description.into();
+        Self {
+            name: name.into(),
+            prompt: description.clone(),
+            description,
+            source: Source::Host,
+            model: None,
+            thinking: None,
+            tools: strings(BUILT_IN_TOOLS),
+            disallowed_tools: Vec::new(),
+            skills: Vec::new(),
+            agents: None,
+            output: None,
+            worktree: false,
+        }
+    }
+
+    /// Sets the system prompt.
+    pub fn prompt(mut self, prompt: impl Into<String>) -> Self {
+        self.prompt = prompt.into();
+        self
+    }
+
+    /// Sets the model.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.model = Some(model.into());
+        self
+    }
+
+    /// Sets the thinking level.
+    pub fn thinking(mut self, thinking: Thinking) -> Self {
+        self.thinking = Some(thinking);
+        self
+    }
+
+    /// Sets the tools. List `subagent` to let it delegate.
+    pub fn tools(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.tools = strings(tools);
+        self
+    }
+
+    /// Sets the skills.
+    pub fn skills(mut self, skills: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.skills = strings(skills);
+        self
+    }
+
+    /// Limits which agents it and all beneath it may spawn.
+    pub fn agents(mut self, agents: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.agents = Some(strings(agents));
+        self
+    }
+
+    /// Requires a final answer that matches this JSON Schema.
+    pub fn output(mut self, schema: serde_json::Value) -> Self {
+        self.output = Some(schema);
+        self
+    }
+
+    /// Gives each subagent a git worktree and branch of its own.
+    pub fn worktree(mut self) -> Self {
+        self.worktree = true;
+        self
+    }
+}
+
+pub(crate) fn strings(items: impl IntoIterator<Item: Into<String>>) -> Vec<String> {
+    items.into_iter().map(Into::into).collect()
+}
+
+/// Whether one of `patterns` is `tool`, or ends in `*` and begins it.
+pub(crate) fn names_tool(patterns: &[String], tool: &str) -> bool {
+    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
+        Some(start) => tool != DELEGATION_TOOL && tool.starts_with(start),
+        None => pattern == tool,
+    })
+}

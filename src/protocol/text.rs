@@ -1,0 +1,22 @@
+//! Cutting and quoting text.
+
+/// The start of `text`, at most `bytes` long and cut between characters.
+pub fn head(text: &str, bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(bytes)]
+}
+
+/// The end of `text`, at most `bytes` long and cut between characters.
+pub fn tail(text: &str, bytes: usize) -> &str {
+    &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
+}
+
+/// Lists the first few `items` for a message, and says how many are left out.
+pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(20).map(|item| item.to_string()).collect();
+    match (shown.is_empty(), items.next()) {
+        (true, _) => "none".into(),
+        (false, None) => shown.join(", "),
+        (false, Some(_)) => shown.join(", ") + " and more",
+    }
+}

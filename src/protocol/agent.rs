@@ -142,8 +142,10 @@ pub(crate) fn strings(items: impl IntoIterator<Item: Into<String>>) -> Vec<Strin
 
 /// Whether one of `patterns` is `tool`, or ends in `*` and begins it.
 pub(crate) fn names_tool(patterns: &[String], tool: &str) -> bool {
-    patterns.iter().any(|pattern| match pattern.strip_suffix('*') {
-        Some(start) => tool != DELEGATION_TOOL && tool.starts_with(start),
-        None => pattern == tool,
-    })
+    patterns
+        .iter()
+        .any(|pattern| match pattern.strip_suffix('*') {
+            Some(start) => tool != DELEGATION_TOOL && tool.starts_with(start),
+            None => pattern == tool,
+        })
 }

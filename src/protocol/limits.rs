@@ -73,7 +73,9 @@ impl Limits {
             ("stallTimeoutMs", self.stall_timeout_ms > 0),
         ];
         match positive.into_iter().find(|(_, ok)| !ok) {
-            Some((key, _)) => Err(Code::InvalidRequest.with(format!("runtime.{key} must be above 0"))),
+            Some((key, _)) => {
+                Err(Code::InvalidRequest.with(format!("runtime.{key} must be above 0")))
+            }
             None => Ok(()),
         }
     }

@@ -1,4 +1,11 @@
-//! Cutting and quoting text.
+//! Decoding, cutting and listing text.
+
+use std::borrow::Cow;
+
+/// The text of a file that a person saved: UTF-8, or whatever its byte order mark says.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
 
 /// The start of `text`, at most `bytes` long and cut between characters.
 pub fn head(text: &str, bytes: usize) -> &str {
@@ -13,7 +20,11 @@ pub fn tail(text: &str, bytes: usize) -> &str {
 /// Lists the first few `items` for a message, and says how many are left out.
 pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(20).map(|item| item.to_string()).collect();
+    let shown: Vec<_> = items
+        .by_ref()
+        .take(20)
+        .map(|item| item.to_string())
+        .collect();
     match (shown.is_empty(), items.next()) {
         (true, _) => "none".into(),
         (false, None) => shown.join(", "),

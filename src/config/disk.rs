@@ -1,0 +1,182 @@
+//! Reading files, while noting what went wrong and which changes would alter the result.
+
+use std::{
+    collections::BTreeMap,
+    fmt, fs,
+    io::{self, ErrorKind, Read},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags};
+use serde::Serialize;
+
+use crate::protocol::text;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Something wrong with a file. The other files are used all the same.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The file or folder.
+    pub path: PathBuf,
+    /// The cause, and what came of it.
+    pub message: String,
+}
+
+impl Problem {
+    pub(super) fn new(path: &Path, message: impl ToString) -> Self {
+        Self {
+            // JSON cannot hold a name that is not UTF-8.
+            path: path.to_string_lossy().into_owned().into(),
+            message: message.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.path.display(), self.message)
+    }
+}
+
+/// The entries of a folder that count. Hidden ones, such as editors' lock files, never do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Entries {
+    Markdown,
+    Folders,
+}
+
+impl Entries {
+    fn include(self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default();
+        !name.as_encoded_bytes().starts_with(b".")
+            && match self {
+                Self::Markdown => path
+                    .extension()
+                    .is_some_and(|e| e.eq_ignore_ascii_case("md")),
+                Self::Folders => path.is_dir() || path.is_symlink(),
+            }
+    }
+}
+
+/// Everything that one reading depended on. No path in it passes through a link.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Footprint {
+    /// Each name that was looked up, on the way to a file too, and where it led, if anywhere.
+    lookups: BTreeMap<PathBuf, Option<PathBuf>>,
+    listings: Vec<(PathBuf, Entries)>,
+}
+
+impl Footprint {
+    /// The folders in which a change can matter, some more than once.
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        let listed = self.listings.iter().map(|(dir, _)| dir.as_path());
+        let searched = self.lookups.keys().filter_map(|path| path.parent());
+        searched.chain(listed)
+    }
+
+    pub fn depends_on(&self, path: &Path) -> bool {
+        self.lookups.contains_key(path)
+            || (self.listings.iter())
+                .any(|(dir, entries)| path.parent() == Some(dir) && entries.include(path))
+    }
+
+    /// Follows `path` as the kernel would, noting each step.
+    fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
+        let Some(parent) = path.parent() else {
+            return Some(path.into());
+        };
+        let mut dir = self.resolve(parent)?;
+        let Some(name) = path.file_name() else {
+            dir.pop();
+            return Some(dir);
+        };
+        let entry = dir.join(name);
+        if let Some(known) = self.lookups.get(&entry) {
+            return known.clone();
+        }
+        // Noted before it is followed, so that a circle of links ends.
+        self.lookups.insert(entry.clone(), None);
+        let real = match fs::read_link(&entry) {
+            Ok(target) => self.resolve(&dir.join(target))?,
+            Err(not_a_link) if not_a_link.kind() == ErrorKind::InvalidInput => entry.clone(),
+            Err(_) => return None,
+        };
+        self.lookups.insert(entry, Some(real.clone()));
+        Some(real)
+    }
+}
+
+/// One reading of the disk.
+#[derive(Default)]
+pub(super) struct Disk {
+    pub footprint: Footprint,
+    pub problems: Vec<Problem>,
+}
+
+impl Disk {
+    pub fn report(&mut self, path: &Path, message: impl ToString) {
+        self.problems.push(Problem::new(path, message));
+    }
+
+    /// `path` with its links resolved, if it exists.
+    pub fn resolve(&mut self, path: &Path) -> Option<PathBuf> {
+        self.footprint.resolve(path)
+    }
+
+    /// The nearest folder `name` at or above `start`.
+    pub fn nearest(&mut self, start: &Path, name: &str) -> Option<PathBuf> {
+        let mut candidates = start.ancestors().map(|dir| dir.join(name));
+        candidates.find(|path| self.resolve(path).is_some_and(|real| real.is_dir()))
+    }
+
+    /// The `entries` of `dir` in order of name. A missing folder has none.
+    pub fn list(&mut self, dir: &Path, entries: Entries) -> Vec<PathBuf> {
+        if let Some(real) = self.resolve(dir) {
+            self.footprint.listings.push((real, entries));
+        }
+        let listing = fs::read_dir(dir).and_then(|all| all.map(|e| Ok(e?.path())).collect());
+        let mut paths: Vec<_> = listing.unwrap_or_else(|error| {
+            if error.kind() != ErrorKind::NotFound {
+                self.report(dir, error);
+            }
+            Vec::new()
+        });
+        paths.retain(|path| entries.include(path));
+        paths.sort();
+        paths
+    }
+
+    /// The text of a file, with `\n` for line ends, or `None` if there is no such file.
+    pub fn read(&mut self, path: &Path) -> Result<Option<String>, String> {
+        self.resolve(path);
+        let bytes = match read_bounded(path) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.to_string()),
+            Err(_) if path.is_symlink() => return Err("it is a link to a missing file".into()),
+            Err(_) => return Ok(None),
+        };
+        let text = text::decode(&bytes);
+        if text.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+            self.report(path, "some characters are unreadable; save it as UTF-8");
+        }
+        Ok(Some(text.replace("\r\n", "\n").replace('\r', "\n")))
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    // Without NONBLOCK, opening a FIFO waits for a writer.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = fs::File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    if metadata.len() > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than the limit of 1 MiB"));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,239 @@
+//! Settings: their keys, their file, and overrides given as text.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, Write},
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Problem, Sources, disk::Disk};
+use crate::protocol::{Code, Limits, Result};
+
+const ALIASES: &str = "modelAliases";
+const SECTIONS: [&str; 2] = ["runtime", "display"];
+const KEYS: [&str; 14] = [
+    "runtime.maxConcurrentSubagents",
+    "runtime.maxConversations",
+    "runtime.maxTasksPerCall",
+    "runtime.maxDepth",
+    "runtime.timeoutMs",
+    "runtime.maxTurns",
+    "runtime.maxRequests",
+    "runtime.maxTokens",
+    "runtime.maxCostUsd",
+    "runtime.completionNotify",
+    "runtime.stallTimeoutMs",
+    ALIASES,
+    "widgetMode",
+    "display.widgetMaxRowsPerSection",
+];
+
+type Object = Map<String, Value>;
+
+/// The contents of `subagent/settings.json` in the agent folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Settings {
+    /// The limits of each session.
+    pub runtime: Limits,
+    /// Other names for models, such as `sonnet`.
+    pub model_aliases: BTreeMap<String, String>,
+    /// How much the terminal UI's widget shows.
+    pub widget_mode: WidgetMode,
+    /// Sizes in the terminal UI.
+    pub display: DisplaySettings,
+}
+
+/// How much the terminal UI's widget shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WidgetMode {
+    /// One line.
+    #[default]
+    Summary,
+    /// A row for each active subagent.
+    Progress,
+}
+
+/// Sizes in the terminal UI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct DisplaySettings {
+    /// The rows that a section of the widget may take. Default: 6.
+    pub widget_max_rows_per_section: usize,
+}
+
+impl Default for DisplaySettings {
+    fn default() -> Self {
+        Self {
+            widget_max_rows_per_section: 6,
+        }
+    }
+}
+
+impl Settings {
+    /// Each key with its value, written as [`Config::save`](super::Config::save) takes it.
+    pub fn entries(&self) -> Vec<(&'static str, String)> {
+        let all = serde_json::json!(self);
+        let text = |key: &str| match key.split('.').fold(&all, |value, name| &value[name]) {
+            Value::Null => "none".into(),
+            Value::String(text) => text.clone(),
+            value => value.to_string(),
+        };
+        KEYS.into_iter().map(|key| (key, text(key))).collect()
+    }
+
+    /// The settings in `object` with `overrides` on top. An error names the key.
+    fn from_json(mut object: Object, overrides: &[(String, String)]) -> Result<Self, String> {
+        for (key, text) in overrides {
+            put(&mut object, key, text)?;
+        }
+        for name in SECTIONS {
+            section(&mut object, name)?;
+        }
+        let mut settings: Self = serde_path_to_error::deserialize(Value::Object(object))
+            .map_err(|error| error.to_string())?;
+        settings.runtime.check().map_err(|error| error.message)?;
+        if settings.display.widget_max_rows_per_section == 0 {
+            return Err("display.widgetMaxRowsPerSection must be above 0".into());
+        }
+        for (alias, model) in &mut settings.model_aliases {
+            *model = model.trim().into();
+            if model.is_empty() {
+                return Err(format!("{ALIASES}.{alias} must name a model"));
+            }
+        }
+        Ok(settings)
+    }
+}
+
+/// The defaults with the overrides alone, so that a bad override is not blamed on the file.
+pub(super) fn overridden(sources: &Sources) -> Result<Settings> {
+    Settings::from_json(Object::new(), &sources.overrides).map_err(|e| Code::InvalidRequest.with(e))
+}
+
+/// The settings that `sources` give. A blank file is probably being saved, and means `current`.
+pub(super) fn read(
+    sources: &Sources,
+    current: Settings,
+    disk: &mut Disk,
+) -> Result<Settings, Problem> {
+    let Some(path) = sources.settings_file() else {
+        return Ok(current);
+    };
+    let blame = |cause| Problem::new(&path, cause);
+    let object = match disk.read(&path).map_err(blame)? {
+        Some(text) if text.trim().is_empty() => return Ok(current),
+        text => parse(text).map_err(blame)?,
+    };
+    for key in unknown_keys(&object) {
+        disk.report(&path, format!("{key} is not a setting, and is ignored"));
+    }
+    Settings::from_json(object, &sources.overrides).map_err(blame)
+}
+
+/// Writes one setting to the file, and drops the overrides that would hide it.
+pub(super) fn save(sources: &mut Sources, key: &str, text: &str) -> Result<()> {
+    let invalid = |cause| Code::InvalidRequest.with(cause);
+    Settings::from_json(Object::new(), &[(key.into(), text.into())]).map_err(invalid)?;
+    let path = (sources.settings_file())
+        .ok_or_else(|| invalid("there is no agent folder to save settings in".into()))?;
+
+    let mut overrides = sources.overrides.clone();
+    overrides.retain(|(other, _)| !overlap(key, other));
+    let update = || -> Result<(), Box<dyn std::error::Error>> {
+        // A linked file stays linked.
+        let path = fs::canonicalize(&path).unwrap_or_else(|_| path.clone());
+        let dir = path.parent().unwrap_or(&path);
+        fs::create_dir_all(dir)?;
+        // Keeps another process's save from coming between the read and the write.
+        let lock = fs::File::open(dir)?;
+        lock.lock()?;
+        let mut object = parse(Disk::default().read(&path)?)?;
+        put(&mut object, key, text)?;
+        Settings::from_json(object.clone(), &overrides)?;
+        Ok(replace(&path, dir, &object)?)
+    };
+    update().map_err(|cause| invalid(format!("{}: {cause}; nothing was saved", path.display())))?;
+    sources.overrides = overrides;
+    Ok(())
+}
+
+/// Whether the keys are the same, or one is part of the other.
+fn overlap(a: &str, b: &str) -> bool {
+    a == b || (a == ALIASES && b.starts_with(a)) || (b == ALIASES && a.starts_with(b))
+}
+
+fn replace(path: &Path, dir: &Path, object: &Object) -> io::Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    writeln!(file, "{}", serde_json::to_string_pretty(object)?)?;
+    if let Ok(old) = fs::metadata(path) {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.as_file().sync_data()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+fn parse(text: Option<String>) -> Result<Object, String> {
+    match text.filter(|text| !text.trim().is_empty()) {
+        Some(text) => serde_json::from_str(&text).map_err(|e| format!("not a JSON object: {e}")),
+        None => Ok(Object::new()),
+    }
+}
+
+/// Sets `key` from text as a person types it. Empty text removes the key.
+fn put(object: &mut Object, key: &str, text: &str) -> Result<(), String> {
+    let text = text.trim();
+    let (object, name) = match key.split_once('.') {
+        Some((ALIASES, alias)) => (section(object, ALIASES)?, alias),
+        _ if !KEYS.contains(&key) => {
+            return Err(format!(
+                "`{key}` is not a setting; use one of {}",
+                KEYS.join(", ")
+            ));
+        }
+        Some((parent, name)) => (section(object, parent)?, name),
+        None => (object, key),
+    };
+    match text {
+        "" => object.remove(name),
+        "none" if matches!(key, "runtime.maxTokens" | "runtime.maxCostUsd") => {
+            object.insert(name.into(), Value::Null)
+        }
+        _ => object.insert(name.into(), text.parse().unwrap_or_else(|_| text.into())),
+    };
+    Ok(())
+}
+
+fn section<'a>(object: &'a mut Object, name: &str) -> Result<&'a mut Object, String> {
+    let section = object.entry(name).or_insert_with(|| Object::new().into());
+    section
+        .as_object_mut()
+        .ok_or_else(|| format!("{name} must be an object"))
+}
+
+fn unknown_keys(object: &Object) -> Vec<String> {
+    let mut unknown = Vec::new();
+    for (name, value) in object {
+        if SECTIONS.contains(&name.as_str()) {
+            let inner = value.as_object().into_iter().flat_map(Map::keys);
+            let keys = inner.map(|key| format!("{name}.{key}"));
+            unknown.extend(
+                keys.filter(|key| !KEYS.contains(&key.as_str()))
+                    .map(|key| format!("`{key}`")),
+            );
+        } else if name.contains('.') {
+            unknown.push(format!("`{name}` (nest it, without the dot)"));
+        } else if !KEYS.contains(&name.as_str()) && name != "$schema" {
+            unknown.push(format!("`{name}`"));
+        }
+    }
+    unknown
+}

@@ -3,9 +3,13 @@
 //! It is cut into fields by lines, and each value is read by itself. So a colon in the description
 //! spoils nothing, and one bad value cannot hide the key that follows it.
 
+use std::mem;
+
 use serde::de::DeserializeOwned;
 
 use super::spelling::{fold, is_near};
+
+const MAX_LIST_BYTES: usize = 64 << 10;
 
 /// What a key means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,11 +110,14 @@ impl<'a> Document<'a> {
     }
 
     fn cut(&mut self, mut lines: &[&'a str]) {
+        let mut described = false;
         while let Some((line, after)) = lines.split_first() {
             lines = after;
             if let Some(mut field) = Field::begin(line) {
+                let may_spill =
+                    field.key == Key::Description && !mem::replace(&mut described, true);
                 let taken;
-                (taken, lines) = after.split_at(field.extent(after));
+                (taken, lines) = after.split_at(field.extent(after, may_spill));
                 field.rest = taken.to_vec();
                 self.fields.push(field);
             } else if !is_blank(line) {
@@ -149,15 +156,12 @@ impl<'a> Document<'a> {
     /// A tool list that a `---` inside the front matter has cut off from it.
     pub fn cut_off_tools(&self) -> Option<&'a str> {
         let (before, _) = split_at_fence(self.body)?;
-        let outside_code = before.lines().take_while(|line| !line.starts_with("```"));
-        let mut lines = outside_code.filter(|line| line.contains(':'));
-        lines.find(|line| {
-            Field::begin(line).is_some_and(|field| {
-                matches!(field.key, Key::Tools | Key::DisallowedTools)
-                    && line.starts_with(char::is_lowercase)
-                    && field.written.ends_with('s')
-                    && !self.fields.iter().any(|other| other.key == field.key)
-            })
+        let mut missing = vec![Key::Tools, Key::DisallowedTools];
+        missing.retain(|key| self.fields.iter().all(|field| field.key != *key));
+        let mut outside_code = before.lines().take_while(|line| !line.starts_with("```"));
+        outside_code.find(|line| {
+            let key = line.split_once(':').map(|(key, _)| Key::of(key));
+            line.starts_with(char::is_lowercase) && key.is_some_and(|key| missing.contains(&key))
         })
     }
 }
@@ -203,7 +207,7 @@ impl<'a> Field<'a> {
     }
 
     /// How many of the `lines` that follow belong to this field.
-    fn extent(&self, lines: &[&str]) -> usize {
+    fn extent(&self, lines: &[&str], may_spill: bool) -> usize {
         let nested = lines
             .iter()
             .find(|line| !is_blank(line))
@@ -227,7 +231,7 @@ impl<'a> Field<'a> {
                 .take_while(|line| !ends_at(line, any_key))
                 .count()
         };
-        if self.key == Key::Description {
+        if may_spill {
             // Once prose has spilled to the margin, `user: …` is prose too.
             let far = end(false);
             let is_prose = |line: &&str| self.is_at_margin(line) && Field::begin(line).is_none();
@@ -249,7 +253,8 @@ impl<'a> Field<'a> {
             None | Some('|' | '>') => true,
             Some('[') => !first.contains(']'),
             Some('{') => !first.ends_with('}'),
-            Some(quote @ ('"' | '\'')) => !self.first[1..].contains(quote),
+            Some('"') => !self.first[1..].replace("\\\"", "").contains('"'),
+            Some('\'') => !self.first[1..].replace("''", "").contains('\''),
             Some(_) => false,
         }
     }
@@ -303,6 +308,12 @@ impl<'a> Field<'a> {
     /// The value as a list: with commas, brackets or dashes. `none` is the empty list.
     pub fn list(&self) -> Result<Vec<String>, String> {
         let unreadable = || format!("`{}` is not a list of names", self.written);
+        if self.lines().map(str::len).sum::<usize>() > MAX_LIST_BYTES {
+            return Err(format!(
+                "`{}` is longer than the limit of 64 KiB",
+                self.written
+            ));
+        }
         let mut items = Vec::new();
         let mut depth = 0_usize;
         for line in self.bare_lines() {

@@ -25,6 +25,8 @@ mod settings;
 mod skill;
 mod sources;
 mod spelling;
+#[cfg(test)]
+mod tests;
 mod tool_list;
 mod watcher;
 

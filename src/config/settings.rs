@@ -97,8 +97,14 @@ impl Settings {
         for name in SECTIONS {
             section(&mut object, name)?;
         }
-        let mut settings: Self = serde_path_to_error::deserialize(Value::Object(object))
-            .map_err(|error| error.to_string())?;
+        let mut all = Value::Object(object);
+        for choice in ["/widgetMode", "/runtime/completionNotify"] {
+            if let Some(Value::String(word)) = all.pointer_mut(choice) {
+                *word = word.trim().to_lowercase();
+            }
+        }
+        let mut settings: Self =
+            serde_path_to_error::deserialize(all).map_err(|error| error.to_string())?;
         settings.runtime.check().map_err(|error| error.message)?;
         if settings.display.widget_max_rows_per_section == 0 {
             return Err("display.widgetMaxRowsPerSection must be above 0".into());

@@ -1,6 +1,18 @@
 //! Language models: the [`Model`] trait, and providers that implement it.
 
+mod discover;
+mod failure;
+mod files;
+mod http;
 mod model;
+mod profile;
+mod provider;
+mod registry;
+mod table;
+mod value;
+mod wire;
 
 pub(crate) use model::Encoded;
 pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
+pub use provider::{Api, Provider, ProviderModel};
+pub use registry::Models;

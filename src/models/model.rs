@@ -19,6 +19,11 @@ pub trait Model: Send + Sync + 'static {
     ///
     /// The future is dropped to cancel, which must end the request.
     fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a>;
+
+    /// Keys that this model holds, which the runtime keeps from tools.
+    fn secrets(&self) -> Vec<Arc<str>> {
+        Vec::new()
+    }
 }
 
 impl<M: Model + ?Sized> Model for Arc<M> {
@@ -28,6 +33,10 @@ impl<M: Model + ?Sized> Model for Arc<M> {
 
     fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a> {
         (**self).complete(request, stream)
+    }
+
+    fn secrets(&self) -> Vec<Arc<str>> {
+        (**self).secrets()
     }
 }
 

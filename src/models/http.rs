@@ -1,0 +1,146 @@
+//! One request over HTTP, the same for every wire format.
+
+use std::{net::IpAddr, sync::OnceLock, time::Duration};
+
+use bytes::Bytes;
+use reqwest::{Client, Method, Response, Url, header::HeaderMap, redirect, retry};
+use tokio::time::timeout;
+
+use super::{
+    ModelError, failure,
+    wire::{Format, Progress, Reader},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to wait for the usage of a whole reply, or the explanation of an error status.
+const AFTERWORD: Duration = Duration::from_secs(2);
+/// How long to wait for the end of a closed stream, without which the connection is not reused.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// A URL to post to, and the connections to it.
+pub struct Endpoint {
+    url: Url,
+    /// Built on first use, since loading certificates takes longer than the rest of start-up.
+    client: OnceLock<Result<Client, ModelError>>,
+}
+
+impl Endpoint {
+    pub fn new(url: Url) -> Self {
+        let client = OnceLock::new();
+        Self { url, client }
+    }
+
+    pub fn host(&self) -> &str {
+        self.url.host_str().unwrap_or_default()
+    }
+
+    /// The URL without its query, which may hold a key.
+    fn address(&self) -> String {
+        self.url.origin().ascii_serialization() + self.url.path()
+    }
+
+    /// Sends a request and waits for a successful status.
+    pub async fn post(&self, headers: HeaderMap, body: Bytes) -> Result<Response, ModelError> {
+        let client = self.client.get_or_init(|| self.build_client());
+        let pending = {
+            let mut request = reqwest::Request::new(Method::POST, self.url.clone());
+            *request.headers_mut() = headers;
+            *request.body_mut() = Some(body.into());
+            client.as_ref().map_err(Clone::clone)?.execute(request)
+        };
+        let mut response = pending.await.map_err(|error| {
+            failure::of_transport(&format!("no answer from {}", self.address()), error)
+        })?;
+        if !response.status().is_success() {
+            return Err(Box::pin(explain(response)).await);
+        }
+        // The headers point into the connection's first buffer, and would keep it alive.
+        *response.headers_mut() = HeaderMap::new();
+        *response.extensions_mut() = Default::default();
+        Ok(response)
+    }
+
+    fn build_client(&self) -> Result<Client, ModelError> {
+        let mut builder = Client::builder()
+            .user_agent(concat!("subagent/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .retry(retry::never());
+        if self.url.scheme() == "http" {
+            builder = builder.tls_certs_only([]);
+        }
+        builder = match is_local(self.host()) {
+            true => builder.no_proxy(),
+            false => builder.connect_timeout(CONNECT_TIMEOUT),
+        };
+        builder.build().map_err(|error| {
+            let error = failure::of_transport("cannot set up an HTTP client", error);
+            ModelError::Fatal(error.to_string())
+        })
+    }
+}
+
+fn is_local(host: &str) -> bool {
+    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),
+        Err(_) => host == "localhost" || host.ends_with(".localhost"),
+    }
+}
+
+async fn explain(mut response: Response) -> ModelError {
+    let mut body = Vec::new();
+    let read = async {
+        while let Ok(Some(chunk)) = response.chunk().await
+            && failure::keep(&mut body, &chunk)
+        {}
+    };
+    // The status says enough if the body never comes.
+    let _ = timeout(AFTERWORD, read).await;
+    failure::of_response(response.status(), response.headers(), &body)
+}
+
+/// Feeds `reader` all that `response` has to say.
+pub async fn receive<F: Format>(
+    response: &mut Response,
+    reader: &mut Reader<'_, F>,
+) -> Result<(), ModelError> {
+    read_until(Progress::Whole, response, reader).await?;
+    if reader.progress() == Progress::Whole {
+        let rest = read_until(Progress::Closed, response, reader);
+        timeout(AFTERWORD, rest).await.unwrap_or(Ok(()))?;
+    }
+    if reader.progress() == Progress::Closed {
+        let drain = async { while let Ok(Some(_)) = response.chunk().await {} };
+        let _ = timeout(LINGER, drain).await;
+    }
+    Ok(())
+}
+
+/// Feeds `reader` until it reaches `goal` or the body ends.
+async fn read_until<F: Format>(
+    goal: Progress,
+    response: &mut Response,
+    reader: &mut Reader<'_, F>,
+) -> Result<(), ModelError> {
+    let broken = |error| failure::of_transport("the stream broke off", error);
+    while reader.progress() < goal
+        && let Some(chunk) = response.chunk().await.map_err(broken)?
+    {
+        reader.feed(&chunk)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_local;
+
+    #[test]
+    fn only_this_machine_bypasses_proxies() {
+        for host in ["localhost", "a.localhost", "127.0.0.2", "[::1]", "0.0.0.0"] {
+            assert!(is_local(host), "{host}");
+        }
+        for host in ["localhost.example", "127.0.0.1.example", "192.0.2.1"] {
+            assert!(!is_local(host), "{host}");
+        }
+    }
+}

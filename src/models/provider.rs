@@ -1,0 +1,409 @@
+//! A server with an account on it, and the models that it serves.
+
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use futures::future::BoxFuture;
+use reqwest::{
+    Url,
+    header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Completion, Model, ModelError, ModelInfo, Price, Request, Stream, failure,
+    http::{self, Endpoint},
+    profile::Profile,
+    table::Style,
+    wire::{self, Chat, Format, Messages, Reader, Responses},
+};
+use crate::protocol::{Code, Result, Thinking};
+
+/// A wire format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Api {
+    /// OpenAI Chat Completions, which most other servers copy.
+    #[serde(rename = "openai-completions")]
+    ChatCompletions,
+    /// OpenAI Responses.
+    #[serde(rename = "openai-responses")]
+    Responses,
+    /// Anthropic Messages.
+    #[serde(rename = "anthropic-messages")]
+    Messages,
+}
+
+impl fmt::Display for Api {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A provider that needs nothing but a key.
+pub(super) struct Hosted {
+    pub id: &'static str,
+    pub api: Api,
+    pub base_url: &'static str,
+}
+
+pub(super) const ANTHROPIC: Hosted = Hosted {
+    id: "anthropic",
+    api: Api::Messages,
+    base_url: "https://api.anthropic.com",
+};
+pub(super) const OPENAI: Hosted = Hosted {
+    id: "openai",
+    api: Api::Responses,
+    base_url: "https://api.openai.com/v1",
+};
+pub(super) const GEMINI: Hosted = Hosted {
+    id: "google",
+    api: Api::ChatCompletions,
+    base_url: "https://generativelanguage.googleapis.com/v1beta/openai",
+};
+pub(super) const OPENROUTER: Hosted = Hosted {
+    id: "openrouter",
+    api: Api::ChatCompletions,
+    base_url: "https://openrouter.ai/api/v1",
+};
+
+type KeyFn = dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + Sync;
+
+#[derive(Clone)]
+enum Key {
+    None,
+    Fixed(Arc<str>),
+    /// With a number that stands for its account.
+    Fetched(Arc<KeyFn>, u64),
+}
+
+/// A model server and the credentials for it.
+///
+/// Clones share their connections, whatever key each is then given, so make one per server:
+///
+/// ```
+/// use subagent::models::{Api, Model, Provider};
+///
+/// let gateway = Provider::new("gateway", Api::ChatCompletions, "https://llm.example/v1")?;
+/// let first = gateway.clone().key("first tenant's key").model("qwen3");
+/// let second = gateway.key("second tenant's key").model("qwen3");
+/// assert_ne!(first.info().account, second.info().account);
+/// # Ok::<(), subagent::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Provider {
+    id: Arc<str>,
+    api: Api,
+    /// Without its query, which may hold a key.
+    base_url: Arc<str>,
+    endpoint: Arc<Endpoint>,
+    key: Key,
+    /// Whether the key goes in `Authorization`, or else in `x-api-key`.
+    bearer: bool,
+    headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Provider {
+    /// The server at `base_url`, whose models are named `id/…`.
+    ///
+    /// The URL is the one that the API's official SDK takes: OpenAI's formats expect its `/v1`,
+    /// and Messages adds that where it is missing.
+    pub fn new(id: &str, api: Api, base_url: &str) -> Result<Self> {
+        let invalid = |why: &str| Code::InvalidRequest.with(format!("provider {id:?}: {why}"));
+        if id.is_empty() || id.contains('/') {
+            return Err(invalid("its id must not be empty or hold a slash"));
+        }
+        let mut url = (Url::parse(base_url.trim()).ok())
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or_else(|| invalid("the base URL is not a valid http:// or https:// URL"))?;
+        if !url.username().is_empty() || url.password().is_some() {
+            return Err(invalid(
+                "credentials belong in a key or a header, not in the base URL",
+            ));
+        }
+        let base = url.path().trim_end_matches('/');
+        let base_url = (url.origin().ascii_serialization() + base).into();
+        url.set_path(&match api {
+            Api::ChatCompletions => format!("{base}/chat/completions"),
+            Api::Responses => format!("{base}/responses"),
+            Api::Messages => format!("{}/v1/messages", base.trim_end_matches("/v1")),
+        });
+        Ok(Self {
+            id: id.into(),
+            api,
+            base_url,
+            endpoint: Arc::new(Endpoint::new(url)),
+            key: Key::None,
+            bearer: api != Api::Messages,
+            headers: Vec::new(),
+        })
+    }
+
+    /// OpenAI, through Responses. Its models are named `openai/…`.
+    pub fn openai(key: impl AsRef<str>) -> Self {
+        Self::hosted(&OPENAI).key(key)
+    }
+
+    /// Anthropic. Its models are named `anthropic/…`.
+    pub fn anthropic(key: impl AsRef<str>) -> Self {
+        Self::hosted(&ANTHROPIC).key(key)
+    }
+
+    /// Google's Gemini API, through Chat Completions. Its models are named `google/…`.
+    pub fn gemini(key: impl AsRef<str>) -> Self {
+        Self::hosted(&GEMINI).key(key)
+    }
+
+    /// OpenRouter. Its models are named `openrouter/…`.
+    pub fn openrouter(key: impl AsRef<str>) -> Self {
+        Self::hosted(&OPENROUTER).key(key)
+    }
+
+    fn hosted(hosted: &Hosted) -> Self {
+        Self::new(hosted.id, hosted.api, hosted.base_url).expect("a valid constant")
+    }
+
+    /// Sets the API key. A blank one is none.
+    #[must_use]
+    pub fn key(mut self, key: impl AsRef<str>) -> Self {
+        self.key = match key.as_ref().trim() {
+            "" => Key::None,
+            key => Key::Fixed(key.into()),
+        };
+        self
+    }
+
+    /// Asks `fetch` for the key before every request, for keys that expire. It should cache them.
+    /// If it fails, the request is retried like any other that could not be sent.
+    #[must_use]
+    pub fn key_fn<F, E>(mut self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<String, E>> + Send + 'static,
+        E: fmt::Display,
+    {
+        let fetch = move || -> BoxFuture<'static, _> {
+            let key = fetch();
+            Box::pin(async { key.await.map_err(|error| error.to_string()) })
+        };
+        self.key = Key::Fetched(Arc::new(fetch), fastrand::u64(..));
+        self
+    }
+
+    /// Sends this header with every request, in place of any of the same name.
+    pub fn header(mut self, name: &str, value: &str) -> Result<Self> {
+        let invalid = |why| Code::InvalidRequest.with(format!("provider {:?}: {why}", self.id));
+        let name = HeaderName::try_from(name.trim())
+            .map_err(|_| invalid("a header's name is not valid".into()))?;
+        let mut value = HeaderValue::try_from(value.trim())
+            .map_err(|_| invalid(format!("the value of the header {name} is not valid")))?;
+        let words = [
+            "auth",
+            "cookie",
+            "credential",
+            "key",
+            "pass",
+            "secret",
+            "token",
+        ];
+        value.set_sensitive(words.iter().any(|word| name.as_str().contains(word)));
+        self.headers.retain(|(other, _)| *other != name);
+        self.headers.push((name, value));
+        Ok(self)
+    }
+
+    /// The model that the server knows as `id`.
+    pub fn model(&self, id: &str) -> ProviderModel {
+        let mut profile = Profile::new(&self.id, self.api, self.endpoint.host(), id);
+        profile.info.account = self.account();
+        ProviderModel {
+            headers: self.fixed_headers(&profile),
+            provider: self.clone(),
+            profile,
+        }
+    }
+
+    pub(super) fn bearer(mut self) -> Self {
+        self.bearer = true;
+        self
+    }
+
+    pub(super) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Whether this is one of the providers whose models the built-in table lists.
+    pub(super) fn is_hosted(&self) -> bool {
+        let all = [ANTHROPIC, OPENAI, GEMINI, OPENROUTER];
+        all.iter().any(|hosted| *self.base_url == *hosted.base_url)
+    }
+
+    /// The fixed key, and the values of headers whose names suggest a secret.
+    pub(super) fn secrets(&self) -> impl Iterator<Item = &str> {
+        let key = match &self.key {
+            Key::Fixed(key) => Some(&**key),
+            _ => None,
+        };
+        let values = self.headers.iter().map(|(_, value)| value);
+        let values = values.filter(|value| value.is_sensitive());
+        // Of `Bearer abc`, a server may echo `abc` alone.
+        let tokens = values.filter_map(|value| value.to_str().ok()?.split_whitespace().next_back());
+        key.into_iter().chain(tokens)
+    }
+
+    fn account(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.base_url.hash(&mut hasher);
+        self.secrets().for_each(|secret| secret.hash(&mut hasher));
+        if let Key::Fetched(_, account) = self.key {
+            account.hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    fn fixed_headers(&self, profile: &Profile) -> Result<HeaderMap, ModelError> {
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream"));
+        if self.api == Api::Messages {
+            headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+        }
+        for (name, value) in &self.headers {
+            headers.insert(name, value.clone());
+        }
+        if self.api == Api::Messages && profile.style == Style::Bound {
+            let beta = HeaderValue::from_static("thinking-binding-controls-2026-08-01");
+            headers.append("anthropic-beta", beta);
+        }
+        if let Key::Fixed(key) = &self.key {
+            self.authorize(&mut headers, key)?;
+        }
+        Ok(headers)
+    }
+
+    fn authorize(&self, headers: &mut HeaderMap, key: &str) -> Result<(), ModelError> {
+        let (name, value) = match self.bearer {
+            true => (AUTHORIZATION, format!("Bearer {key}")),
+            false => (HeaderName::from_static("x-api-key"), key.into()),
+        };
+        let mut value = HeaderValue::try_from(value).map_err(|_| {
+            ModelError::Fatal("the API key holds a line break or another control character".into())
+        })?;
+        value.set_sensitive(true);
+        headers.entry(name).or_insert(value);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Provider")
+            .field("id", &self.id)
+            .field("api", &self.api)
+            .field("base_url", &self.base_url)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A [`Model`] that a [`Provider`] serves. Its sizes, price and thinking levels come from the
+/// built-in table unless they are set here.
+#[derive(Clone)]
+pub struct ProviderModel {
+    provider: Provider,
+    pub(super) profile: Profile,
+    headers: Result<HeaderMap, ModelError>,
+}
+
+impl ProviderModel {
+    /// Sets how many tokens fit in one request and its reply.
+    #[must_use]
+    pub fn context_window(mut self, tokens: u64) -> Self {
+        self.profile.info.context_window = Some(tokens);
+        self
+    }
+
+    /// Limits each reply to this many tokens.
+    #[must_use]
+    pub fn max_tokens(mut self, tokens: u64) -> Self {
+        self.profile.info.max_tokens = Some(tokens);
+        self.profile.output_limit = Some(tokens);
+        self
+    }
+
+    /// Sets the price.
+    #[must_use]
+    pub fn price(mut self, price: Price) -> Self {
+        self.profile.info.price = Some(price);
+        self
+    }
+
+    /// Sets the thinking levels that the model has. With none, it is never asked to think.
+    #[must_use]
+    pub fn thinking_levels(mut self, levels: impl IntoIterator<Item = Thinking>) -> Self {
+        self.profile.set_levels(levels);
+        self
+    }
+
+    fn exchange<'a, F: Format + 'a>(
+        &'a self,
+        mut request: Request<'a>,
+        stream: &'a mut dyn Stream,
+    ) -> Completion<'a> {
+        let body = wire::encode::<F>(&self.profile, &mut request);
+        Box::pin(async move {
+            let Self {
+                provider, profile, ..
+            } = self;
+            let mut fetched = None;
+            let result = async {
+                let mut response = {
+                    let mut headers = self.headers.clone()?;
+                    if let Key::Fetched(fetch, _) = &provider.key {
+                        let key = fetch().await.map_err(|error| {
+                            ModelError::transient(format!("cannot get an API key: {error}"))
+                        })?;
+                        provider.authorize(&mut headers, fetched.insert(key).trim())?;
+                    }
+                    provider.endpoint.post(headers, body).await?
+                };
+                let mut reader = Reader::<F>::new(profile, stream);
+                http::receive(&mut response, &mut reader).await?;
+                reader.finish()
+            };
+            result.await.map_err(|error| {
+                let secrets = provider.secrets().chain(fetched.as_deref().map(str::trim));
+                failure::publish(error, &profile.info.name, secrets)
+            })
+        })
+    }
+}
+
+impl Model for ProviderModel {
+    fn info(&self) -> &ModelInfo {
+        &self.profile.info
+    }
+
+    fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a> {
+        match self.provider.api {
+            Api::ChatCompletions => self.exchange::<Chat>(request, stream),
+            Api::Responses => self.exchange::<Responses>(request, stream),
+            Api::Messages => self.exchange::<Messages>(request, stream),
+        }
+    }
+
+    fn secrets(&self) -> Vec<Arc<str>> {
+        self.provider.secrets().map(Arc::from).collect()
+    }
+}
+
+impl fmt::Debug for ProviderModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProviderModel")
+            .field("provider", &self.provider)
+            .field("info", &self.profile.info)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,10 +1,22 @@
 //! Tools: the [`Tool`] trait, and the built-in ones.
 
+mod arguments;
+mod built_in;
+mod context;
+mod function;
+mod output;
+mod process_table;
+mod processes;
+mod reach;
 mod source;
 mod tool;
 
+pub(crate) use built_in::built_in;
+pub use context::ToolContext;
+pub(crate) use context::{Scope, Values};
+pub use function::tool_fn;
+pub(crate) use output::cut;
+pub(crate) use processes::Processes;
+pub(crate) use reach::Reach;
 pub use source::{Listing, ToolSource};
 pub use tool::{Tool, ToolError, ToolFuture};
-
-/// What a tool knows about the call that it serves.
-pub struct ToolContext;

@@ -1,0 +1,95 @@
+//! `read`: a page of a text file.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{require_file, require_text};
+use crate::tools::{
+    Tool, ToolContext,
+    output::{self, MAX_BYTES, MAX_LINES},
+    tool_fn,
+};
+
+const DESCRIPTION: &str = "Read a text file, up to 2000 lines or 50 KiB per call. \
+    If there is more, the last line gives the offset to continue from.";
+
+/// More than a page, even if every other byte is the CR of a CRLF.
+const WINDOW: u64 = (MAX_BYTES + MAX_LINES + 4) as u64;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Arguments {
+    path: String,
+    /// First line, from 1
+    offset: Option<usize>,
+    /// Number of lines
+    limit: Option<usize>,
+}
+
+pub(super) fn tool() -> impl Tool {
+    tool_fn("read", DESCRIPTION, |cx, args: Arguments| async move {
+        cx.blocking(move |cx| {
+            read(cx, &args).map_err(|error| format!("cannot read {}: {error}", args.path).into())
+        })
+        .await
+    })
+}
+
+fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
+    let first = args.offset.unwrap_or(1).max(1);
+    let file = cx.scope().reach.open(args.path.as_ref())?;
+    let metadata = file.metadata()?;
+    require_file(&metadata)?;
+
+    let mut window = Vec::with_capacity(metadata.len().min(WINDOW) as usize + 1);
+    (&file).take(WINDOW).read_to_end(&mut window)?;
+    // Most reads are from the top of a plain UTF-8 file, and have all that they need by now.
+    if first > 1 || encoding_rs::Encoding::for_bom(&window).is_some() {
+        let bytes = cx.until_cancelled(window.chain(&file));
+        let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
+        window = window_at(first, BufReader::with_capacity(64 * 1024, text))?;
+    }
+    require_text(&window)?;
+
+    let mut text = String::from_utf8(window)
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+    if text.contains('\r') {
+        text = text.replace("\r\n", "\n");
+    }
+    let page = output::first_lines(&text, output::limit_or(args.limit, MAX_LINES));
+    let note = if text.is_empty() {
+        "The file is empty.".into()
+    } else if page.len() == text.len() {
+        return Ok(text);
+    } else if page.ends_with('\n') {
+        let next = first + output::count_lines(page);
+        let (last, size) = (next - 1, metadata.len());
+        format!("Lines {first}-{last} of a file of {size} bytes. Continue with offset={next}.")
+    } else {
+        format!(
+            "Line {first} is cut at 50 KiB; grep or bash can show other parts of it. \
+             Any further lines start at offset={}.",
+            first + 1
+        )
+    };
+    Ok(output::with_note(page.to_owned(), &note))
+}
+
+/// The [`WINDOW`] bytes from the start of line `first`.
+fn window_at(first: usize, mut text: impl BufRead) -> io::Result<Vec<u8>> {
+    require_text(text.fill_buf()?)?;
+    let mut skipped = 0;
+    while skipped + 1 < first && text.skip_until(b'\n')? > 0 {
+        skipped += 1;
+    }
+    let mut window = Vec::new();
+    text.take(WINDOW).read_to_end(&mut window)?;
+    if window.is_empty() && first > 1 {
+        let message = format!("offset {first} is past its end; it has {skipped} lines");
+        return Err(io::Error::other(message));
+    }
+    Ok(window)
+}

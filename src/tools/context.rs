@@ -1,0 +1,180 @@
+//! What a tool knows about the call that it serves.
+
+use std::{
+    any::{Any, TypeId, type_name},
+    collections::HashMap,
+    fmt,
+    io::{self, Read},
+    panic,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+};
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Processes, Reach, ToolError};
+use crate::protocol::{Place, RunId};
+
+const CANCELLED: &str = "the call was cancelled";
+
+/// What all the tool calls of one generation share.
+pub(crate) struct Scope {
+    pub place: Place,
+    pub run: RunId,
+    pub reach: Reach,
+    pub cancel: CancellationToken,
+    pub values: Arc<Values>,
+    /// Keys that must stay out of a command's environment.
+    pub secrets: Arc<[Arc<str>]>,
+    pub processes: Processes,
+}
+
+/// The values that a host attached to a session, one of each type.
+#[derive(Clone, Default)]
+pub(crate) struct Values(HashMap<TypeId, Arc<dyn Any + Send + Sync>>);
+
+impl Values {
+    /// Adds `value`, in place of any earlier one of its type.
+    pub fn insert<T: Send + Sync + 'static>(&mut self, value: T) {
+        self.0.insert(TypeId::of::<T>(), Arc::new(value));
+    }
+
+    fn get<T: 'static>(&self) -> Option<&T> {
+        self.0.get(&TypeId::of::<T>())?.downcast_ref()
+    }
+}
+
+/// What a tool knows about the call that it serves. None of it comes from the model.
+#[derive(Clone)]
+pub struct ToolContext {
+    scope: Arc<Scope>,
+    call: u32,
+    busy: Weak<dyn Any + Send + Sync>,
+}
+
+impl ToolContext {
+    /// The context of the generation's call number `call`. Blocking work keeps `busy` alive.
+    pub(crate) fn new(scope: Arc<Scope>, call: u32, busy: Weak<dyn Any + Send + Sync>) -> Self {
+        Self { scope, call, busy }
+    }
+
+    pub(crate) fn call(&self) -> u32 {
+        self.call
+    }
+
+    pub(super) fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// The session and subagent that made the call.
+    pub fn place(&self) -> &Place {
+        &self.scope.place
+    }
+
+    /// Names this call and no other, in any session or process. Fit for an idempotency key.
+    pub fn call_id(&self) -> String {
+        format!("{}-{}", self.scope.run.run, self.call)
+    }
+
+    /// The subagent's working directory, where relative paths start.
+    pub fn cwd(&self) -> &Path {
+        &self.scope.reach.cwd
+    }
+
+    /// The folder for this generation's files, if the supervisor has an archive.
+    pub fn artifacts(&self) -> Option<&Path> {
+        self.scope.reach.artifacts.as_deref()
+    }
+
+    /// Fires when the generation is told to stop. The call's future is dropped then, so only work
+    /// on another task or thread needs this.
+    pub fn cancellation(&self) -> &CancellationToken {
+        &self.scope.cancel
+    }
+
+    /// The value of type `T` that the host attached to the session.
+    pub fn get<T: Send + Sync + 'static>(&self) -> Result<&T, ToolError> {
+        self.scope.values.get().ok_or_else(|| {
+            let name = type_name::<T>();
+            format!("the host attached no context value of type {name} to this session").into()
+        })
+    }
+
+    /// Makes `path` absolute and resolves its links, or refuses it if the subagent may not read
+    /// there. It need not exist. This touches the disk, so call it within [`Self::blocking`].
+    pub fn readable(&self, path: impl AsRef<Path>) -> Result<PathBuf, ToolError> {
+        Ok(self.scope.reach.for_reading(path.as_ref())?)
+    }
+
+    /// Like [`Self::readable`], for a path to change. Anything inside `.git` is refused.
+    pub fn writable(&self, path: impl AsRef<Path>) -> Result<PathBuf, ToolError> {
+        Ok(self.scope.reach.for_writing(path.as_ref())?)
+    }
+
+    /// Runs `work` on a thread where it may block. A panic in it is passed on.
+    ///
+    /// Dropping the future does not stop `work`, but cancelling the subagent waits for it, up to
+    /// the grace period. Long work should therefore watch [`Self::cancellation`].
+    ///
+    /// ```
+    /// # use subagent::tools::tool_fn;
+    /// #[derive(serde::Deserialize, schemars::JsonSchema)]
+    /// struct Delete {
+    ///     path: String,
+    /// }
+    ///
+    /// let delete = tool_fn("delete", "Delete a file.", |cx, args: Delete| async move {
+    ///     cx.blocking(|cx| Ok(std::fs::remove_file(cx.writable(args.path)?)?)).await?;
+    ///     Ok("Deleted.")
+    /// });
+    /// ```
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, ToolError> + Send + 'static,
+    ) -> Result<T, ToolError> {
+        let busy = self.busy.upgrade().ok_or(CANCELLED)?;
+        let cx = self.clone();
+        let thread = tokio::task::spawn_blocking(move || {
+            let _busy = busy;
+            cx.check_cancelled()?;
+            work(&cx)
+        });
+        match thread.await {
+            Ok(result) => result,
+            Err(error) => panic::resume_unwind(error.try_into_panic()?),
+        }
+    }
+
+    pub(super) fn check_cancelled(&self) -> io::Result<()> {
+        if self.scope.cancel.is_cancelled() {
+            return Err(io::Error::other(CANCELLED));
+        }
+        Ok(())
+    }
+
+    /// `reader`, made to fail once the generation is cancelled.
+    pub(super) fn until_cancelled(&self, reader: impl Read) -> impl Read {
+        UntilCancelled { cx: self, reader }
+    }
+}
+
+impl fmt::Debug for ToolContext {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ToolContext")
+            .field("place", self.place())
+            .field("call_id", &self.call_id())
+            .finish_non_exhaustive()
+    }
+}
+
+struct UntilCancelled<'a, R> {
+    cx: &'a ToolContext,
+    reader: R,
+}
+
+impl<R: Read> Read for UntilCancelled<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.cx.check_cancelled()?;
+        self.reader.read(buffer)
+    }
+}

@@ -9,6 +9,8 @@ mod process_table;
 mod processes;
 mod reach;
 mod source;
+#[cfg(test)]
+mod tests;
 mod tool;
 
 pub(crate) use built_in::built_in;

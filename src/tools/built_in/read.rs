@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{require_file, require_text};
+use super::{failed, require_file, require_text};
 use crate::tools::{
     Tool, ToolContext,
     output::{self, MAX_BYTES, MAX_LINES},
@@ -31,10 +31,8 @@ struct Arguments {
 
 pub(super) fn tool() -> impl Tool {
     tool_fn("read", DESCRIPTION, |cx, args: Arguments| async move {
-        cx.blocking(move |cx| {
-            read(cx, &args).map_err(|error| format!("cannot read {}: {error}", args.path).into())
-        })
-        .await
+        cx.blocking(move |cx| read(cx, &args).map_err(|error| failed("read", &args.path, error)))
+            .await
     })
 }
 
@@ -46,13 +44,17 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
 
     let mut window = Vec::with_capacity(metadata.len().min(WINDOW) as usize + 1);
     (&file).take(WINDOW).read_to_end(&mut window)?;
+    let has_bom = encoding_rs::Encoding::for_bom(&window).is_some();
+    if !has_bom {
+        require_text(&window)?;
+    }
     // Most reads are from the top of a plain UTF-8 file, and have all that they need by now.
-    if first > 1 || encoding_rs::Encoding::for_bom(&window).is_some() {
+    if first > 1 || has_bom {
         let bytes = cx.until_cancelled(window.chain(&file));
         let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
         window = window_at(first, BufReader::with_capacity(64 * 1024, text))?;
+        require_text(&window)?;
     }
-    require_text(&window)?;
 
     let mut text = String::from_utf8(window)
         .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
@@ -80,7 +82,6 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
 
 /// The [`WINDOW`] bytes from the start of line `first`.
 fn window_at(first: usize, mut text: impl BufRead) -> io::Result<Vec<u8>> {
-    require_text(text.fill_buf()?)?;
     let mut skipped = 0;
     while skipped + 1 < first && text.skip_until(b'\n')? > 0 {
         skipped += 1;

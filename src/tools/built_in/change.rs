@@ -1,0 +1,103 @@
+//! How `edit` and `write` change a file: one at a time, and in one step.
+
+use std::{
+    collections::HashMap,
+    fs::{self, Permissions},
+    hash::Hash,
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+};
+
+use rustix::fs::Access;
+use tokio::sync::Mutex;
+use uuid::Uuid;
+
+use super::require_file;
+use crate::tools::{ToolContext, ToolError};
+
+/// Puts changes to files in order.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// Keeps one generation's changes in call order, so that an `edit` can follow a `write` in
+    /// the same turn. Always taken before a file's lock.
+    runs: Locks<Uuid>,
+    files: Locks<PathBuf>,
+}
+
+impl Changes {
+    /// Runs `change` with the resolved `path`, while nothing else changes that file.
+    ///
+    /// The locks belong to the thread, so dropping the future does not release them early.
+    pub async fn apply<T: Send + 'static>(
+        self: Arc<Self>,
+        cx: &ToolContext,
+        path: String,
+        change: impl FnOnce(&Path) -> Result<T, ToolError> + Send + 'static,
+    ) -> Result<T, ToolError> {
+        let turn = self.runs.get(cx.scope().run.run).lock_owned().await;
+        cx.blocking(move |cx| {
+            let _turn = turn;
+            if path.ends_with('/') {
+                return Err("the path names a directory".into());
+            }
+            let path = cx.writable(path)?;
+            let _file = self.files.get(path.clone()).blocking_lock_owned();
+            cx.check_cancelled()?;
+            change(&path)
+        })
+        .await
+    }
+}
+
+/// A fair lock for each key in use.
+#[derive(Default)]
+struct Locks<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
+
+impl<K: Eq + Hash> Locks<K> {
+    fn get(&self, key: K) -> Arc<Mutex<()>> {
+        let mut locks = self.0.lock();
+        if locks.len() == locks.capacity() {
+            locks.retain(|_, lock| lock.strong_count() > 0);
+        }
+        let entry = locks.entry(key).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            let lock = Arc::default();
+            *entry = Arc::downgrade(&lock);
+            lock
+        })
+    }
+}
+
+/// Makes `content` the file at the resolved `path`, whole or not at all. An existing file keeps
+/// its mode, and its owner if this process may give files away.
+pub(super) fn save(path: &Path, content: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let existing = match fs::symlink_metadata(path) {
+        Ok(metadata) => {
+            require_file(&metadata)?;
+            // A rename would replace even a read-only file.
+            rustix::fs::access(path, Access::WRITE_OK)?;
+            Some(metadata)
+        }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(folder)?;
+            None
+        }
+        Err(error) => return Err(error),
+    };
+    // The umask decides a new file's mode. A replacement is private until it has the old one.
+    let mode = if existing.is_some() { 0o600 } else { 0o666 };
+    let mut draft = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(folder)?;
+    draft.write_all(content)?;
+    if let Some(old) = existing {
+        _ = fchown(&draft, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| fchown(&draft, None, Some(old.gid())));
+        draft.as_file().set_permissions(old.permissions())?;
+    }
+    draft.persist(path)?;
+    Ok(())
+}

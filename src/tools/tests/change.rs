@@ -1,0 +1,193 @@
+use std::os::unix::fs::PermissionsExt;
+
+use futures::future::join_all;
+use proptest::{prelude::*, test_runner::RngSeed};
+use serde_json::json;
+
+use super::*;
+
+fn edits(pairs: &[(&str, &str)]) -> Value {
+    let edit = |(old, new): &(&str, &str)| json!({"oldText": old, "newText": new});
+    json!({"path": "a", "edits": pairs.iter().map(edit).collect::<Value>()})
+}
+
+async fn edited(before: impl AsRef<[u8]>, pairs: &[(&str, &str)]) -> Vec<u8> {
+    let it = Fixture::new();
+    it.put("a", before);
+    it.ok("edit", edits(pairs)).await;
+    fs::read(it.path("a")).unwrap()
+}
+
+#[tokio::test]
+async fn edits_match_the_file_as_it_was() {
+    let it = Fixture::new();
+    it.put("a", "one\ntwo\nthree\n");
+    let reply = it
+        .ok("edit", edits(&[("three", "one"), ("one\n", "three\n\n")]))
+        .await;
+    assert_eq!(reply, "Edited a at lines 1, 4.");
+    assert_eq!(it.text("a"), "three\n\ntwo\none\n");
+}
+
+#[tokio::test]
+async fn one_bad_edit_changes_nothing() {
+    let it = Fixture::new();
+    let text = "good\naaa\n  fn x() {\n  }\n";
+    it.put("a", text);
+    for (old, why) in [
+        ("absent", "edits[1].oldText is not in the file"),
+        ("fn x() {\n}", "like line 3"),
+        ("aa", "more than one place"),
+        ("", "edits[1].oldText is empty"),
+        ("d\naaa", "edits[0] and edits[1] overlap"),
+        ("good", "overlap"),
+    ] {
+        it.refuses("edit", edits(&[("good", "better"), (old, "x")]), why)
+            .await;
+    }
+    it.refuses("edit", edits(&[]), "edits is empty").await;
+    it.refuses("edit", edits(&[("good", "good")]), "change nothing")
+        .await;
+    let no_new_text = json!({"path": "a", "edits": [{"oldText": "good", "newText": null}]});
+    it.refuses("edit", no_new_text, "edits[0].newText").await;
+    assert_eq!(it.text("a"), text);
+}
+
+#[tokio::test]
+async fn line_ends_and_the_bom_stay() {
+    for (before, old, new, after) in [
+        ("a\r\nb\r\n", "a\nb", "x\ny\nz", "x\r\ny\r\nz\r\n"),
+        ("a\nb\n", "a\r\nb", "x\r\ny", "x\ny\n"),
+        ("a\rb\r", "a\nb", "x\ny", "x\ry\r"),
+        ("a\r\nb", "b", "b\nc", "a\r\nb\r\nc"),
+        ("a", "a", "a\nb", "a\nb"),
+        (
+            "a\r\nb\nc\r\nd\n",
+            "a\nb\nc\nd",
+            "A\nb\nc\nD",
+            "A\r\nb\nc\r\nD\n",
+        ),
+        ("a\r\nb\nc\r\n", "a\nb\nc\n", "b\nc\n", "b\nc\r\n"),
+        ("\u{FEFF}a\r\n", "a", "b", "\u{FEFF}b\r\n"),
+        ("\u{FEFF}a\n", "\u{FEFF}a", "b", "\u{FEFF}b\n"),
+    ] {
+        assert_eq!(
+            edited(before, &[(old, new)]).await,
+            after.as_bytes(),
+            "{before:?}"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn only_the_match_changes(
+        before in "(a|é|\n|\r\n){0,6}",
+        old in "(a|\n|\r\n){0,4}",
+        new in "[ab\n]{0,6}",
+        after in "(a|é|\n|\r\n){0,6}",
+    ) {
+        let (old, new) = (format!("<{old}>"), format!("<{new}!>"));
+        let pairs = [(&*old.replace('\r', ""), &*new)];
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let result = runtime.block_on(edited(format!("{before}{old}{after}"), &pairs));
+        let result = String::from_utf8(result).unwrap();
+        let middle = result.strip_prefix(&before).and_then(|rest| rest.strip_suffix(&after));
+        prop_assert_eq!(middle.map(|middle| middle.replace("\r\n", "\n")), Some(new));
+    }
+}
+
+#[tokio::test]
+async fn other_encodings_are_kept_or_refused() {
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        let after = edited(utf16("é\r\nb\r\n", encode), &[("é\nb", "🦀\nc")]).await;
+        assert_eq!(after, utf16("🦀\r\nc\r\n", encode));
+    }
+    assert_eq!(edited(b"caf\xE9 = 1", &[("1", "2")]).await, b"caf\xE9 = 2");
+
+    let it = Fixture::new();
+    for (content, why) in [
+        (&b"caf\xE9 = 1"[..], "not UTF-8"),
+        (b"1\0", "binary"),
+        (b"\xFF\xFE1\0\0\xD8", "not valid UTF-16"),
+        (b"\xFF\xFE1\0a", "not valid UTF-16"),
+        (&vec![b'1'; (16 << 20) + 1], "larger than 16 MiB"),
+    ] {
+        it.put("a", content);
+        it.refuses("edit", edits(&[("1", "é")]), why).await;
+        assert!(fs::read(it.path("a")).unwrap() == content);
+    }
+}
+
+#[tokio::test]
+async fn a_change_keeps_the_mode_and_the_link_and_leaves_nothing_behind() {
+    let it = Fixture::new();
+    let mode = |name| fs::metadata(it.path(name)).unwrap().permissions().mode();
+    it.put("real", "one");
+    it.link("a", "real");
+    let usual = mode("real");
+    fs::set_permissions(it.path("real"), fs::Permissions::from_mode(0o751)).unwrap();
+    it.ok("edit", edits(&[("one", "two")])).await;
+    it.ok("write", json!({"path": "a", "content": "three"}))
+        .await;
+    it.ok("write", json!({"path": "new/deep/file", "content": ""}))
+        .await;
+
+    assert_eq!((&*it.text("real"), mode("real") & 0o7777), ("three", 0o751));
+    assert!(it.path("a").is_symlink());
+    assert_eq!(mode("new/deep/file"), usual);
+    assert_eq!(it.ok("ls", json!({})).await, "a\nnew/\nreal");
+    it.refuses(
+        "write",
+        json!({"path": "new", "content": ""}),
+        "a directory",
+    )
+    .await;
+    it.refuses(
+        "write",
+        json!({"path": "other/", "content": ""}),
+        "a directory",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_reader_never_sees_half_a_write() {
+    let it = Fixture::new();
+    it.put("a", "old");
+    let reader = fs::File::open(it.path("a")).unwrap();
+    it.ok("write", json!({"path": "a", "content": "new"})).await;
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+}
+
+#[tokio::test]
+async fn eight_workers_edit_one_file_by_any_name() {
+    let it = Fixture::new();
+    let padding = numbered(100..=20_000);
+    it.put("a", format!("<0><1><2><3><4><5><6><7>{padding}"));
+    it.link("alias", "a");
+    let workers: Vec<_> = (0..8).map(|_| it.sibling()).collect();
+    join_all(workers.iter().enumerate().map(|(n, worker)| {
+        let mut arguments = edits(&[(&format!("<{n}>"), &format!("[{n}]"))]);
+        arguments["path"] = ["a", "alias"][n % 2].into();
+        worker.ok("edit", arguments)
+    }))
+    .await;
+    assert!(it.text("a") == format!("[0][1][2][3][4][5][6][7]{padding}"));
+}
+
+#[tokio::test]
+async fn the_changes_of_one_turn_keep_their_order() {
+    let it = Fixture::new();
+    let write = it.ok("write", json!({"path": "a", "content": "0"}));
+    let step = |n: u32| it.ok("edit", edits(&[(&n.to_string(), &(n + 1).to_string())]));
+    join_all([write].into_iter().chain((0..20).map(step))).await;
+    assert_eq!(it.text("a"), "20");
+}

@@ -1,0 +1,165 @@
+//! The tools as a model uses them: JSON in and text out, on real files and processes.
+
+mod bash;
+mod change;
+mod confinement;
+mod function;
+mod read;
+mod search;
+
+use std::{
+    any::Any,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use uuid::Uuid;
+
+use super::*;
+use crate::protocol::{Place, RunId, SessionId, SubagentId};
+
+/// One generation, whose `work` lies beside `artifacts`, a read-only `skill` and `outside`.
+struct Fixture {
+    scope: Arc<Scope>,
+    busy: Arc<dyn Any + Send + Sync>,
+    tools: Vec<Arc<dyn Tool>>,
+    folder: Arc<TempDir>,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    fn with(adjust: impl FnOnce(&mut Scope)) -> Self {
+        let folder = TempDir::new().unwrap();
+        for name in ["work", "artifacts", "skill", "outside"] {
+            fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        let mut scope = scope(folder.path());
+        adjust(&mut scope);
+        Self {
+            scope: Arc::new(scope),
+            busy: Arc::new(()),
+            tools: built_in(),
+            folder: Arc::new(folder),
+        }
+    }
+
+    /// Another generation, in the same workspace and with the same tools.
+    fn sibling(&self) -> Self {
+        Self {
+            scope: Arc::new(scope(self.folder.path())),
+            busy: Arc::new(()),
+            tools: self.tools.clone(),
+            folder: self.folder.clone(),
+        }
+    }
+
+    fn cx(&self) -> ToolContext {
+        ToolContext::new(self.scope.clone(), 1, Arc::downgrade(&self.busy))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.scope.reach.cwd.join(name)
+    }
+
+    fn put(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn link(&self, name: &str, target: &str) {
+        std::os::unix::fs::symlink(target, self.path(name)).unwrap();
+    }
+
+    fn fifo(&self, name: &str) {
+        assert!(
+            Command::new("mkfifo")
+                .arg(self.path(name))
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    async fn call(&self, name: &str, arguments: Value) -> Result<String, String> {
+        let tool = self
+            .tools
+            .iter()
+            .find(|tool| tool.definition().name == name)
+            .unwrap();
+        let result = tool.call(self.cx(), &arguments.to_string()).await;
+        result.map_err(|error| error.to_string())
+    }
+
+    async fn ok(&self, name: &str, arguments: Value) -> String {
+        self.call(name, arguments).await.unwrap()
+    }
+
+    async fn refuses(&self, name: &str, arguments: Value, why: &str) {
+        let error = self.call(name, arguments.clone()).await.unwrap_err();
+        assert!(error.contains(why), "{name} {arguments}: {error}");
+    }
+}
+
+fn scope(folder: &Path) -> Scope {
+    let folder = folder.canonicalize().unwrap();
+    let (session, subagent) = (SessionId::generate(), SubagentId(1));
+    Scope {
+        place: Place {
+            session: session.clone(),
+            subagent,
+            ancestors: Vec::new(),
+            agent: "worker".into(),
+            generation: 1,
+        },
+        run: RunId {
+            session,
+            subagent,
+            run: Uuid::now_v7(),
+        },
+        reach: Reach {
+            cwd: folder.join("work"),
+            writable: [folder.join("work")].into(),
+            readable: vec![folder.join("skill")],
+            artifacts: Some(folder.join("artifacts")),
+        },
+        cancel: Default::default(),
+        values: Default::default(),
+        secrets: Default::default(),
+        processes: Default::default(),
+    }
+}
+
+/// Waits for something that another process or thread does.
+async fn until(mut condition: impl FnMut() -> bool) {
+    let wait = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait)
+        .await
+        .expect("it never happened");
+}
+
+fn numbered(lines: std::ops::RangeInclusive<usize>) -> String {
+    lines.map(|line| format!("{line}\n")).collect()
+}
+
+fn utf16(text: &str, encode: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{FEFF}{text}")
+        .encode_utf16()
+        .flat_map(encode)
+        .collect()
+}

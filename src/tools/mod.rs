@@ -12,6 +12,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod tool;
+mod worktree;
 
 pub(crate) use built_in::built_in;
 pub use context::ToolContext;
@@ -22,3 +23,4 @@ pub(crate) use processes::Processes;
 pub(crate) use reach::Reach;
 pub use source::{Listing, ToolSource};
 pub use tool::{Tool, ToolError, ToolFuture};
+pub(crate) use worktree::Worktree;

@@ -4,6 +4,8 @@ mod arguments;
 mod built_in;
 mod context;
 mod function;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod output;
 mod process_table;
 mod processes;
@@ -18,6 +20,8 @@ pub(crate) use built_in::built_in;
 pub use context::ToolContext;
 pub(crate) use context::{Scope, Values};
 pub use function::tool_fn;
+#[cfg(feature = "mcp")]
+pub use mcp::McpServers;
 pub(crate) use output::cut;
 pub(crate) use processes::Processes;
 pub(crate) use reach::Reach;

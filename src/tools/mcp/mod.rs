@@ -23,7 +23,7 @@ use crate::protocol::{Code, Result};
 /// for source in servers.sources() {
 ///     println!("{}*", source.prefix());
 /// }
-/// # subagent::Result::Ok(())
+/// # Ok::<_, subagent::Error>(())
 /// ```
 #[derive(Clone, Default)]
 pub struct McpServers(Vec<Arc<Server>>);

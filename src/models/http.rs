@@ -3,7 +3,11 @@
 use std::{net::IpAddr, sync::OnceLock, time::Duration};
 
 use bytes::Bytes;
-use reqwest::{Client, Method, Response, Url, header::HeaderMap, redirect, retry};
+use reqwest::{
+    Client, Method, Response, Url,
+    header::{HeaderMap, SERVER},
+    redirect, retry,
+};
 use tokio::time::timeout;
 
 use super::{
@@ -22,12 +26,18 @@ pub struct Endpoint {
     url: Url,
     /// Built on first use, since loading certificates takes longer than the rest of start-up.
     client: OnceLock<Result<Client, ModelError>>,
+    /// Takes over once the server has shown itself to be llama.cpp, which promises to keep a
+    /// connection open and closes it after each stream: a quick next request would be lost.
+    unpooled: OnceLock<Result<Client, ModelError>>,
 }
 
 impl Endpoint {
     pub fn new(url: Url) -> Self {
-        let client = OnceLock::new();
-        Self { url, client }
+        Self {
+            url,
+            client: OnceLock::new(),
+            unpooled: OnceLock::new(),
+        }
     }
 
     pub fn host(&self) -> &str {
@@ -41,7 +51,10 @@ impl Endpoint {
 
     /// Sends a request and waits for a successful status.
     pub async fn post(&self, headers: HeaderMap, body: Bytes) -> Result<Response, ModelError> {
-        let client = self.client.get_or_init(|| self.build_client());
+        let client = self
+            .unpooled
+            .get()
+            .unwrap_or_else(|| self.client.get_or_init(|| self.build_client(usize::MAX)));
         let pending = {
             let mut request = reqwest::Request::new(Method::POST, self.url.clone());
             *request.headers_mut() = headers;
@@ -54,15 +67,23 @@ impl Endpoint {
         if !response.status().is_success() {
             return Err(Box::pin(explain(response)).await);
         }
+        if response
+            .headers()
+            .get(SERVER)
+            .is_some_and(|name| name == "llama.cpp")
+        {
+            self.unpooled.get_or_init(|| self.build_client(0));
+        }
         // The headers point into the connection's first buffer, and would keep it alive.
         *response.headers_mut() = HeaderMap::new();
         *response.extensions_mut() = Default::default();
         Ok(response)
     }
 
-    fn build_client(&self) -> Result<Client, ModelError> {
+    fn build_client(&self, max_idle: usize) -> Result<Client, ModelError> {
         let mut builder = Client::builder()
             .user_agent(concat!("subagent/", env!("CARGO_PKG_VERSION")))
+            .pool_max_idle_per_host(max_idle)
             .redirect(redirect::Policy::none())
             .retry(retry::never());
         if self.url.scheme() == "http" {

@@ -8,7 +8,10 @@ mod model;
 mod profile;
 mod provider;
 mod registry;
+mod setup;
 mod table;
+#[cfg(test)]
+mod tests;
 mod value;
 mod wire;
 

@@ -48,27 +48,36 @@ pub(super) struct Hosted {
     pub id: &'static str,
     pub api: Api,
     pub base_url: &'static str,
+    /// How the names of its environment variables begin.
+    pub variables: &'static str,
 }
+
+/// In order of preference.
+pub(super) const HOSTED: [&Hosted; 4] = [&ANTHROPIC, &OPENAI, &GEMINI, &OPENROUTER];
 
 pub(super) const ANTHROPIC: Hosted = Hosted {
     id: "anthropic",
     api: Api::Messages,
     base_url: "https://api.anthropic.com",
+    variables: "ANTHROPIC",
 };
 pub(super) const OPENAI: Hosted = Hosted {
     id: "openai",
     api: Api::Responses,
     base_url: "https://api.openai.com/v1",
+    variables: "OPENAI",
 };
-pub(super) const GEMINI: Hosted = Hosted {
+const GEMINI: Hosted = Hosted {
     id: "google",
     api: Api::ChatCompletions,
     base_url: "https://generativelanguage.googleapis.com/v1beta/openai",
+    variables: "GEMINI",
 };
-pub(super) const OPENROUTER: Hosted = Hosted {
+const OPENROUTER: Hosted = Hosted {
     id: "openrouter",
     api: Api::ChatCompletions,
     base_url: "https://openrouter.ai/api/v1",
+    variables: "OPENROUTER",
 };
 
 type KeyFn = dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + Sync;
@@ -237,8 +246,9 @@ impl Provider {
 
     /// Whether this is one of the providers whose models the built-in table lists.
     pub(super) fn is_hosted(&self) -> bool {
-        let all = [ANTHROPIC, OPENAI, GEMINI, OPENROUTER];
-        all.iter().any(|hosted| *self.base_url == *hosted.base_url)
+        HOSTED
+            .iter()
+            .any(|hosted| *self.base_url == *hosted.base_url)
     }
 
     /// The fixed key, and the values of headers whose names suggest a secret.

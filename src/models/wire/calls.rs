@@ -59,7 +59,7 @@ impl Calls {
                 return Ok(()); // The whole call, sent once more.
             }
             let twin = ToolCall {
-                id: fragment.id.into(),
+                id: call.id.clone(),
                 name: call.name.clone(),
                 ..ToolCall::default()
             };

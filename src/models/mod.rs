@@ -1,5 +1,6 @@
 //! Language models: the [`Model`] trait, and providers that implement it.
 
+pub(crate) mod compaction;
 mod discover;
 mod failure;
 mod files;
@@ -8,6 +9,7 @@ mod model;
 mod profile;
 mod provider;
 mod registry;
+mod retry;
 mod setup;
 mod table;
 #[cfg(test)]
@@ -19,3 +21,4 @@ pub(crate) use model::Encoded;
 pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
 pub use provider::{Api, Provider, ProviderModel};
 pub use registry::Models;
+pub(crate) use retry::{Cooldowns, LONGEST_PAUSE, pauses};

@@ -148,7 +148,8 @@ impl Models {
         self.resolve_bare(name)
     }
 
-    fn resolve_bare(&self, id: &str) -> Result<Arc<dyn Model>> {
+    /// The models that are known to have this bare id.
+    pub(crate) fn with_id(&self, id: &str) -> Vec<Arc<dyn Model>> {
         let Inner {
             listed,
             open,
@@ -170,6 +171,11 @@ impl Models {
         found.extend(knowing.map(|open| open.model(id)));
         found.sort_by(|a, b| a.info().name.cmp(&b.info().name));
         found.dedup_by(|a, b| a.info().name == b.info().name);
+        found
+    }
+
+    fn resolve_bare(&self, id: &str) -> Result<Arc<dyn Model>> {
+        let (found, Inner { listed, open, .. }) = (self.with_id(id), &*self.0);
         match (&found[..], &open[..]) {
             ([model], _) => Ok(model.clone()),
             // Nobody but this server knows its ids, and no other could be meant.

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Code, Result};
 
+/// The most levels that any tree may have.
+pub(crate) const DEEPEST: usize = 1000;
+
 /// What a session may use. In a settings file these are the keys under `runtime`.
 ///
 /// An *outside prompt* is a generation that the root starts, or one prompt to the main agent.
@@ -75,6 +78,10 @@ impl Limits {
         match positive.into_iter().find(|(_, ok)| !ok) {
             Some((key, _)) => {
                 Err(Code::InvalidRequest.with(format!("runtime.{key} must be above 0")))
+            }
+            None if self.max_depth > DEEPEST => {
+                Err(Code::InvalidRequest
+                    .with(format!("runtime.maxDepth must be at most {DEEPEST}")))
             }
             None => Ok(()),
         }

@@ -2,13 +2,29 @@
 
 mod agent;
 mod error;
+mod event;
 mod id;
+mod lifecycle;
 mod limits;
 mod message;
+pub mod notes;
+mod snapshot;
+mod task;
 pub mod text;
+mod transcript;
+mod tree;
+mod view;
+pub mod wire;
 
 pub use agent::*;
 pub use error::*;
+pub use event::*;
 pub use id::*;
+pub use lifecycle::*;
 pub use limits::*;
 pub use message::*;
+pub use snapshot::*;
+pub use task::*;
+pub(crate) use transcript::*;
+pub(crate) use tree::*;
+pub use view::*;

@@ -31,3 +31,26 @@ pub fn some_of<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
         (false, Some(_)) => shown.join(", ") + " and more",
     }
 }
+
+/// `text` without a Markdown code fence around it, which models add to JSON unasked.
+pub fn unfence(text: &str) -> &str {
+    let text = text.trim();
+    let fenced = text
+        .strip_prefix("```")
+        .and_then(|rest| rest.strip_suffix("```"));
+    fenced
+        .and_then(|rest| rest.split_once('\n'))
+        .map_or(text, |(_, body)| body)
+}
+
+/// Divides `room` among texts of these lengths: equally, with what short ones leave going to the rest.
+pub fn shares(lengths: &[usize], mut room: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..lengths.len()).collect();
+    order.sort_by_key(|&index| lengths[index]);
+    let mut shares = vec![0; lengths.len()];
+    for (served, index) in order.into_iter().enumerate() {
+        shares[index] = lengths[index].min(room / (lengths.len() - served));
+        room -= shares[index];
+    }
+    shares
+}

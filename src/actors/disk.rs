@@ -1,0 +1,64 @@
+//! Running file work off the async threads.
+
+use std::{io, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+
+use crate::protocol::{Code, Result};
+
+/// The way to the disk. The test kit puts [`Trouble`] on it.
+#[derive(Clone, Default)]
+pub struct Disk(pub Option<Arc<Mutex<Trouble>>>);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Trouble {
+    /// Work runs on the async thread, where a paused clock makes its order repeatable.
+    pub inline: bool,
+    pub delay: Duration,
+    /// How many of the next writes fail.
+    pub failures: u32,
+}
+
+impl Disk {
+    /// Starts `work`, which runs to its end whatever becomes of the caller.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> JoinHandle<T> {
+        let Some(trouble) = self.0.as_ref().map(|trouble| *trouble.lock()) else {
+            return tokio::task::spawn_blocking(work);
+        };
+        tokio::spawn(async move {
+            if !trouble.delay.is_zero() {
+                tokio::time::sleep(trouble.delay).await;
+            }
+            match trouble.inline {
+                true => work(),
+                false => tokio::task::spawn_blocking(work)
+                    .await
+                    .expect("disk work ran"),
+            }
+        })
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        self.spawn(work)
+            .await
+            .map_err(|error| Code::Archive.with(error.to_string()))
+    }
+
+    /// To be asked before each write.
+    pub fn fault(&self) -> io::Result<()> {
+        match self.0.as_ref().map(|trouble| trouble.lock()) {
+            Some(mut trouble) if trouble.failures > 0 => {
+                trouble.failures -= 1;
+                Err(io::ErrorKind::StorageFull.into())
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! One generation's resources. They outlive its actor and its turn task, which may both restart.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::{OnceCell, watch};
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+
+use super::{environment::Site, plan::Plan, session::SessionRef};
+use crate::{
+    protocol::{self, Caller, Place, RunId, SubagentId, Timestamp},
+    tools::{Scope, Worktree},
+};
+
+pub struct Job {
+    pub place: Place,
+    pub run: RunId,
+    pub plan: Plan,
+    pub session: SessionRef,
+    /// Whose site it works in, unless that is the session's.
+    pub parent: Option<Arc<Job>>,
+    pub span: Span,
+    /// Cancelled in the very step that decides its end.
+    pub cancel: CancellationToken,
+    /// Locked for as long as a turn task or any of its tool calls exists, so getting the lock
+    /// confirms that they are gone.
+    pub busy: Arc<tokio::sync::Mutex<()>>,
+    pub signals: watch::Sender<Signals>,
+    pub progress: Arc<Mutex<Progress>>,
+    pub site: OnceCell<Site>,
+    pub scope: OnceLock<Arc<Scope>>,
+    pub isolation: Mutex<Isolation>,
+}
+
+impl Job {
+    pub fn id(&self) -> SubagentId {
+        self.place.subagent
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller::inside(self.id(), self.place.generation)
+    }
+}
+
+/// What may end a wait of the turn task. Any change is a reason to look again.
+#[derive(Clone, Copy, Default)]
+pub struct Signals {
+    /// Steering messages that its actor has heard of.
+    pub steers: u32,
+    /// Those that have entered the history.
+    pub delivered: u32,
+    pub draining: bool,
+    /// The generation has ended, so its actor is not to be restarted.
+    pub over: bool,
+}
+
+impl Signals {
+    pub fn interrupt(&self) -> bool {
+        self.steers > self.delivered || self.draining
+    }
+}
+
+/// A generation's git worktree.
+#[derive(Default)]
+pub struct Isolation {
+    /// What the session has on record.
+    pub known: Option<protocol::Worktree>,
+    /// The worktree while it is in use.
+    pub open: Option<Worktree>,
+}
+
+/// What changes too fast to be an event.
+#[derive(Default)]
+pub struct Progress {
+    /// The text of the reply that is streaming in, or that last broke off.
+    pub text: String,
+    /// The turn that `text` belongs to, until it is retracted.
+    pub turn: Option<u32>,
+    pub heard_at: Timestamp,
+}
+
+/// A piece of a model's text, as it streams in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Delta {
+    /// Whose.
+    pub subagent_id: SubagentId,
+    /// In which generation.
+    pub generation: u32,
+    /// In which turn, from 1. Each turn's text is a message of its own.
+    pub turn: u32,
+    /// The request is being retried: throw away this turn's text so far.
+    pub reset: bool,
+    /// What to append.
+    pub text: Arc<str>,
+}

@@ -1,0 +1,205 @@
+//! Working out a generation's configuration, before its session is asked to accept it.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use super::environment::Environment;
+use crate::{
+    config::{self, Definitions},
+    models::Model,
+    protocol::{Agent, Code, Limits, Result, Setup, Task, notes, text},
+};
+
+/// What a generation runs with.
+#[derive(Clone)]
+pub struct Plan {
+    pub setup: Arc<Setup>,
+    pub model: Arc<dyn Model>,
+    pub skill_folders: Vec<PathBuf>,
+    pub validator: Option<Arc<jsonschema::Validator>>,
+}
+
+impl Plan {
+    /// Refuses a dollar limit that could not be kept.
+    pub fn check_price(&self, limits: &Limits) -> Result<()> {
+        match (limits.max_cost_usd, self.model.info().price) {
+            (Some(_), None) => Err(Code::InvalidRequest.with(format!(
+                "runtime.maxCostUsd is set, but the price of {} is unknown: give it a `cost`, or limit tokens",
+                self.setup.model
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// What is wrong with `answer`, if there is a schema for it to match.
+    pub fn mistakes_in(&self, answer: &str) -> Option<String> {
+        let validator = self.validator.as_ref()?;
+        let value = match serde_json::from_str(text::unfence(answer)) {
+            Ok(value) => value,
+            Err(error) => return Some(format!("it is not JSON ({error})")),
+        };
+        let mistakes = validator.iter_errors(&value).take(5);
+        let mistakes =
+            mistakes.map(|error| format!("at \"{}\": {}", error.instance_path(), error.masked()));
+        mistakes.reduce(|all, next| all + "; " + &next)
+    }
+}
+
+/// Plans against one reading of the agent files, for one parent.
+pub struct Planner<'a> {
+    pub env: &'a Environment,
+    pub definitions: &'a Definitions,
+    /// `None` at the root.
+    pub parent: Option<&'a Setup>,
+}
+
+impl Planner<'_> {
+    /// The agents that the parent may spawn. The host's override those from files.
+    pub fn agents(&self) -> Vec<Arc<Agent>> {
+        let all = self
+            .definitions
+            .agents
+            .iter()
+            .chain(&self.env.options.agents);
+        let usable: BTreeMap<_, _> = all.filter(|(name, _)| self.may_spawn(name)).collect();
+        usable.into_values().cloned().collect()
+    }
+
+    fn may_spawn(&self, name: &str) -> bool {
+        let allowed = self.parent.and_then(|parent| parent.agents.as_ref());
+        allowed.is_none_or(|allowed| allowed.iter().any(|other| other == name))
+    }
+
+    pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
+        let name = task.agent.as_str();
+        let defined = || {
+            self.env
+                .options
+                .agents
+                .get(name)
+                .or(self.definitions.agents.get(name))
+        };
+        let agent = if task.flat {
+            config::built_in(name)
+        } else {
+            defined().cloned()
+        };
+        agent.filter(|_| self.may_spawn(name)).ok_or_else(|| {
+            let usable = text::some_of(self.agents().iter().map(|agent| &agent.name));
+            let name = text::head(name, 80);
+            Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
+        })
+    }
+
+    /// The plan for a first generation, and its system prompt.
+    pub fn first(&self, agent: &Agent, task: &Task) -> Result<(Plan, Arc<str>)> {
+        if task.timeout_ms == Some(0) || task.max_turns == Some(0) {
+            return Err(Code::InvalidRequest.with("a task's time and turns must be above 0"));
+        } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
+            return Err(Code::InvalidRequest.with("a task's directory must be UTF-8"));
+        }
+        let (model, parent) = (self.model(agent, task)?, self.parent);
+        let inherited = parent
+            .and_then(|parent| parent.thinking)
+            .or(self.env.options.thinking);
+        let mut setup = Setup {
+            agent: agent.name.as_str().into(),
+            model: model.info().name.clone(),
+            thinking: task.thinking.or(agent.thinking).or(inherited),
+            disallowed_tools: agent.disallowed_tools.clone(),
+            cwd: task.cwd.clone(),
+            skills: task.skills.as_ref().unwrap_or(&agent.skills).clone(),
+            agents: match &agent.agents {
+                Some(own) => Some(
+                    own.iter()
+                        .filter(|name| self.may_spawn(name))
+                        .cloned()
+                        .collect(),
+                ),
+                None => parent.and_then(|parent| parent.agents.clone()),
+            },
+            timeout_ms: task.timeout_ms,
+            max_turns: task.max_turns,
+            output: task.output.as_ref().or(agent.output.as_ref()).cloned(),
+            worktree: agent.worktree,
+            ..Setup::default()
+        };
+        self.env.options.toolbox.cut(&agent.tools, &mut setup);
+        let system = self.system(agent, &setup)?;
+        Ok((self.plan(setup, model)?, system))
+    }
+
+    /// The plan for a follow-up: the same, within what the session has and grants now.
+    pub fn next(&self, last: &Setup) -> Result<Plan> {
+        let mut setup = last.clone();
+        let wanted = last.tools.iter().chain(&last.withheld_tools);
+        self.env.options.toolbox.cut(wanted, &mut setup);
+        self.plan(setup, self.env.options.models.resolve(&last.model)?)
+    }
+
+    fn plan(&self, setup: Setup, model: Arc<dyn Model>) -> Result<Plan> {
+        let skills = setup
+            .skills
+            .iter()
+            .filter_map(|name| self.definitions.skills.get(name));
+        let validator = setup
+            .output
+            .as_ref()
+            .map(jsonschema::validator_for)
+            .transpose();
+        let invalid =
+            |error| Code::InvalidRequest.with(format!("the output schema is invalid: {error}"));
+        Ok(Plan {
+            skill_folders: skills.map(|skill| skill.dir.clone()).collect(),
+            validator: validator.map_err(invalid)?.map(Arc::new),
+            setup: setup.into(),
+            model,
+        })
+    }
+
+    fn model(&self, agent: &Agent, task: &Task) -> Result<Arc<dyn Model>> {
+        let models = &self.env.options.models;
+        let asked = task
+            .model
+            .as_deref()
+            .or(agent.model.as_deref())
+            .unwrap_or("inherit")
+            .trim();
+        let alias = self.definitions.settings.model_aliases.get(asked);
+        let name = alias.map_or(asked, String::as_str);
+        // A file's plain word may be another program's alias; a spawn's is a mistake to correct.
+        let is_foreign = || task.model.is_none() && alias.is_none() && is_alias(name);
+        if name != "inherit" && !(is_foreign() && models.with_id(name).is_empty()) {
+            return models.resolve(name);
+        }
+        let no_default =
+            || Code::UnknownModel.with("the session has no default model: configure one");
+        match self.parent {
+            Some(parent) => models.resolve(&parent.model),
+            None => models.default_model().ok_or_else(no_default),
+        }
+    }
+
+    /// Nothing in it belongs to one run, so that siblings and follow-ups share a cached prefix.
+    fn system(&self, agent: &Agent, setup: &Setup) -> Result<Arc<str>> {
+        let mut sections = vec![agent.prompt.clone(), self.definitions.context.clone()];
+        for name in &setup.skills {
+            let skill = self.definitions.skills.get(name).ok_or_else(|| {
+                let (name, known) = (
+                    text::head(name, 80),
+                    text::some_of(self.definitions.skills.keys()),
+                );
+                Code::UnknownSkill.with(format!("there is no skill {name:?}; the skills: {known}"))
+            })?;
+            sections.push(notes::skill(name, &skill.dir, &skill.instructions));
+        }
+        sections.extend(setup.output.as_ref().map(notes::output_rule));
+        sections.retain(|section| !section.trim().is_empty());
+        Ok(sections.join("\n\n").into())
+    }
+}
+
+/// Model ids have a provider or a version in them. Aliases, such as `sonnet`, are plain words.
+fn is_alias(name: &str) -> bool {
+    let word = name.split('[').next().unwrap_or(name);
+    word.chars().all(|c| c.is_alphabetic() || "-_".contains(c))
+}

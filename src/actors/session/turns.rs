@@ -1,0 +1,424 @@
+//! The steps that a generation's actor, turn task and tool calls take.
+
+use std::{mem::take, sync::Arc, time::Duration};
+
+use ractor::ActorRef;
+use tokio::sync::{oneshot, watch};
+
+use super::{
+    State,
+    active::{Shown, Stop, Wait},
+};
+use crate::{
+    actors::{
+        job::{Job, Signals},
+        semaphore::{Granted, Priority},
+        subagent,
+    },
+    protocol::{
+        AtAnswer, Caller, Entry, EventKind, Message, Part, Reason, SubagentId, ToolResult, Usage,
+        Worktree, notes, text,
+    },
+};
+
+/// How many answers that do not match the output schema end a generation.
+const MAX_INVALID_ANSWERS: u32 = 3;
+const LAST_TOOLS: usize = 5;
+
+/// The reply to a step that starts work.
+pub enum Gate<T> {
+    Go(T),
+    /// Go, once what this step recorded is in the archive.
+    GoWhenWritten(T),
+    /// Ask again when the slot is granted.
+    NoSlot(Granted),
+    Stop,
+}
+
+impl<T: Send + 'static> Gate<T> {
+    pub(super) fn send(
+        self,
+        state: &mut State,
+        job: &Job,
+        reply: oneshot::Sender<Result<T, Granted>>,
+    ) {
+        match self {
+            Self::Go(value) => drop(reply.send(Ok(value))),
+            Self::NoSlot(granted) => drop(reply.send(Err(granted))),
+            Self::GoWhenWritten(value) => {
+                let cancel = job.cancel.clone();
+                state.after_write(move |_, written| {
+                    // A failed write has ended the generation.
+                    if written.is_ok() && !cancel.is_cancelled() {
+                        drop(reply.send(Ok(value)));
+                    }
+                });
+            }
+            Self::Stop => {}
+        }
+    }
+}
+
+/// What a model request is made from.
+pub struct Turn {
+    pub number: u32,
+    pub system: Arc<str>,
+    pub messages: Arc<Vec<Arc<Message>>>,
+    pub stall: Duration,
+    /// The number that its first tool call will have within the generation.
+    pub first_call: u32,
+    /// One request has been counted for it and not yet sent.
+    pub counted: bool,
+}
+
+/// What kind of reply a model gave.
+pub enum Replied {
+    Calls,
+    Answer { mistakes: Option<String> },
+    CutShort,
+}
+
+pub enum AfterAnswer {
+    AnotherTurn,
+    Wait {
+        signals: watch::Receiver<Signals>,
+        at_most: Option<Duration>,
+    },
+}
+
+impl State {
+    /// An actor of `job` reports, and is told all that its predecessors were told.
+    pub fn attach(&mut self, job: &Job, actor: ActorRef<subagent::Message>) {
+        let id = job.id();
+        if !self.is_active(job) {
+            return actor.stop(None);
+        }
+        self.active(id).actor = Some(actor);
+        let active = &self.active[&id];
+        // The main agent's children are the session's actors.
+        for child in self
+            .tree
+            .active_children(id)
+            .filter(|_| id != SubagentId::MAIN)
+        {
+            active.send(subagent::Message::StartChild(
+                self.active[&child.id].job.clone(),
+            ));
+        }
+        if let steers @ 1.. = self.latest(id).live.steers_accepted {
+            active.send(subagent::Message::Steer(steers));
+        }
+        if let Some(Stop::Asked { grace_until }) = active.stop {
+            active.send(subagent::Message::Stop { grace_until });
+        }
+    }
+
+    pub fn crashed(&mut self, job: &Job, cause: &str) {
+        tracing::warn!(parent: &job.span, cause, "a subagent crashed");
+        let policy = self.me.env.options.restart;
+        self.active(job.id()).course.backoff = self.rules().crashed(job.id(), cause, &policy);
+    }
+
+    /// A turn task begins, and no earlier one is left. Gives the pause that it is to take, and
+    /// whether the last reply was a final answer.
+    pub fn take_up(&mut self, job: &Job) -> Option<(Duration, bool)> {
+        let id = job.id();
+        self.close_calls(id);
+        self.in_turn.remove(&id);
+        let is_restart = self.latest(id).turns > 0;
+        let active = self.active(id);
+        active.waits.clear();
+        active.shown.clear();
+        active.course.recap |= is_restart;
+        Some((take(&mut active.course.backoff), active.course.answered))
+    }
+
+    pub(super) fn close_calls(&mut self, id: SubagentId) {
+        for entry in self.active(id).transcript.unknown_outcomes() {
+            self.append(id, entry, false);
+        }
+    }
+
+    pub fn start_up(&mut self, job: &Job) -> Gate<()> {
+        match self.mode.is_draining() {
+            true => Gate::Stop,
+            false => self.work(job.id()).map_or(Gate::Go(()), Gate::NoSlot),
+        }
+    }
+
+    pub fn isolated(&mut self, job: &Job, worktree: Option<Worktree>) {
+        let worktree = worktree.map(Box::new);
+        self.rules()
+            .emit(job.id(), EventKind::Worktree { worktree });
+    }
+
+    /// Starts the clock of one that has its slot, or gives what it has to wait for.
+    fn work(&mut self, id: SubagentId) -> Option<Granted> {
+        let pending = self.claim(id);
+        if pending.is_none() {
+            self.rules().set_working(id, true);
+        }
+        pending
+    }
+
+    fn claim(&mut self, id: SubagentId) -> Option<Granted> {
+        let slot = &mut self
+            .active
+            .get_mut(&id)
+            .filter(|_| id != SubagentId::MAIN)?
+            .slot;
+        slot.get_or_insert_with(|| self.lane.claim(Priority::Returning))
+            .pending()
+    }
+
+    /// The one rule for slots: a generation claims one unless all that it does is wait.
+    pub(super) fn rebalance(&mut self, id: SubagentId) {
+        let goes_on = self
+            .tree
+            .get(id)
+            .is_some_and(|record| record.latest.goes_on());
+        let Some(active) = self.active.get_mut(&id).filter(|_| goes_on) else {
+            return;
+        };
+        let waits = match active
+            .course
+            .answered
+            .then(|| self.tree.at_answer(id, &self.limits, self.now))
+        {
+            Some(AtAnswer::Finish) => return,
+            Some(next) => next != AtAnswer::AnotherTurn,
+            None => active.only_waits(),
+        };
+        if waits {
+            active.slot = None;
+            self.rules().set_working(id, false);
+        } else {
+            self.claim(id);
+        }
+    }
+
+    pub fn begin_turn(&mut self, job: &Job) -> Gate<Turn> {
+        let id = job.id();
+        self.in_turn.remove(&id);
+        if self.mode.is_draining() {
+            return Gate::Stop;
+        } else if let Some(granted) = self.work(id) {
+            return Gate::NoSlot(granted);
+        }
+        let course = &mut self.active(id).course;
+        let (answered, recap) = (take(&mut course.answered), take(&mut course.recap));
+        let (is_first, upto) = (self.latest(id).turns == 0, self.latest(id).committed);
+        let Some(delivery) = self.rules().begin_turn(id, answered || recap || is_first) else {
+            return Gate::Stop;
+        };
+
+        let notes = [
+            recap
+                .then(|| notes::roster(self.tree.children(id)))
+                .flatten(),
+            (!delivery.notices.is_empty()).then(|| notes::notices(&delivery.notices)),
+            delivery.wrap_up.then(|| notes::WRAP_UP.into()),
+            answered.then(|| notes::REPLACES_ANSWER.into()),
+        ];
+        let notes = notes
+            .into_iter()
+            .flatten()
+            .reduce(|all: String, next| all + "\n\n" + &next);
+        let has_news = notes.is_some() || !delivery.steers.is_empty();
+        for text in notes
+            .into_iter()
+            .chain(delivery.steers.iter().map(|text| text.to_string()))
+        {
+            self.append(id, Entry::Message(Message::User(text).into()), true);
+        }
+        job.signals.send_if_modified(|signals| {
+            signals.delivered += delivery.steers.len() as u32;
+            false
+        });
+
+        if !delivery.steers.is_empty() {
+            self.after_write(move |state, _| {
+                if state.active(id).archive_failure.is_some() {
+                    let messages = delivery.steers;
+                    state
+                        .rules()
+                        .emit(id, EventKind::Returned { messages, upto });
+                }
+            });
+        }
+
+        self.in_turn.insert(id);
+        let active = &self.active[&id];
+        let turn = Turn {
+            number: self.latest(id).turns,
+            system: active.transcript.system.clone(),
+            messages: active.transcript.messages().clone(),
+            stall: Duration::from_millis(self.limits.stall_timeout_ms),
+            first_call: active.course.calls,
+            counted: true,
+        };
+        if has_news {
+            Gate::GoWhenWritten(turn)
+        } else {
+            Gate::Go(turn)
+        }
+    }
+
+    pub fn count_request(&mut self, job: &Job) -> Option<()> {
+        self.rules().request(job.id(), false).then_some(())
+    }
+
+    pub fn used(&mut self, job: &Job, usage: Usage) {
+        self.rules().emit(job.id(), EventKind::Used { usage });
+    }
+
+    pub fn compacted(
+        &mut self,
+        job: &Job,
+        summary: &str,
+        keep_from: usize,
+    ) -> Option<Arc<Vec<Arc<Message>>>> {
+        let id = job.id();
+        let summary = notes::summary(summary, self.tree.children(id));
+        self.append(id, Entry::Compaction { summary, keep_from }, false);
+        self.rules().emit(id, EventKind::Compacted);
+        Some(self.active(id).transcript.messages().clone())
+    }
+
+    /// A whole reply has come, whose text is `text`.
+    pub fn replied(&mut self, job: &Job, reply: Arc<Message>, text: String, kind: Replied) {
+        let id = job.id();
+        if self.active(id).is_given_up() {
+            return;
+        }
+        let mut progress = job.progress.lock();
+        (progress.text, progress.turn) = (String::new(), None);
+        drop(progress);
+        let calls = match &*reply {
+            Message::Assistant(parts) => Part::calls_of(parts).count() as u32,
+            _ => 0,
+        };
+        let said = self.say(id, text);
+        if said || calls > 0 {
+            self.append(id, Entry::Message(reply), false);
+        }
+        let course = &mut self.active(id).course;
+        match kind {
+            Replied::Calls => course.calls += calls,
+            Replied::Answer { mistakes } => (course.answered, course.mistakes) = (true, mistakes),
+            Replied::CutShort => {
+                let failure = "the reply was cut short by the model's output limit";
+                self.rules().end(id, Reason::OutputLimit.because(failure));
+            }
+        }
+    }
+
+    pub(super) fn say(&mut self, id: SubagentId, text: String) -> bool {
+        let said = self.rules().say(id, &text);
+        if said {
+            self.active(id).output = Some(text.into());
+        }
+        said
+    }
+
+    /// Decides what follows a final answer. `None` is the end.
+    pub fn conclude(&mut self, job: &Job) -> Option<AfterAnswer> {
+        let id = job.id();
+        self.in_turn.remove(&id);
+        if self.tree.at_answer(id, &self.limits, self.now) == AtAnswer::Finish
+            && let Some(mistakes) = self.active(id).course.mistakes.take()
+        {
+            return self.reject_answer(id, &mistakes);
+        }
+        let next = self.rules().conclude(id);
+        self.rebalance(id);
+        match next {
+            AtAnswer::Finish => None,
+            AtAnswer::AnotherTurn => Some(AfterAnswer::AnotherTurn),
+            AtAnswer::Wait(until) => Some(AfterAnswer::Wait {
+                signals: job.signals.subscribe(),
+                at_most: until.map(|until| Duration::from_millis(until - self.now)),
+            }),
+        }
+    }
+
+    fn reject_answer(&mut self, id: SubagentId, mistakes: &str) -> Option<AfterAnswer> {
+        let course = &mut self.active(id).course;
+        course.answered = false;
+        course.invalid_answers += 1;
+        if course.invalid_answers == MAX_INVALID_ANSWERS {
+            let failure = format!(
+                "{MAX_INVALID_ANSWERS} answers did not match the schema; the last: {mistakes}"
+            );
+            self.rules().end(id, Reason::InvalidOutput.because(failure));
+            return None;
+        }
+        self.append(
+            id,
+            Entry::Message(Message::User(notes::invalid_output(mistakes)).into()),
+            false,
+        );
+        Some(AfterAnswer::AnotherTurn)
+    }
+
+    pub fn awaits_approval(&mut self, job: &Job, call: u32) {
+        self.active(job.id()).waits.insert(call, Wait::Approval);
+        self.rebalance(job.id());
+    }
+
+    pub fn start_tool(
+        &mut self,
+        job: &Job,
+        call: u32,
+        call_id: String,
+        tool: Arc<str>,
+        arguments: Arc<str>,
+    ) -> Gate<()> {
+        let id = job.id();
+        self.active(id).waits.remove(&call);
+        if let Some(granted) = self.work(id) {
+            return Gate::NoSlot(granted);
+        }
+        let last_tools = &mut self.active(id).last_tools;
+        if last_tools.len() == LAST_TOOLS {
+            last_tools.pop_front();
+        }
+        last_tools.push_back(format!("{tool} {arguments}"));
+        self.append(
+            id,
+            Entry::ToolStart {
+                call_id,
+                tool: tool.clone(),
+            },
+            false,
+        );
+        self.rules()
+            .emit(id, EventKind::ToolStarted { tool, arguments });
+        Gate::GoWhenWritten(())
+    }
+
+    pub fn tool_finished(&mut self, job: &Job, call: u32, tool: &str, result: ToolResult) {
+        let id = job.id();
+        let active = self.active(id);
+        if active.is_given_up() {
+            return;
+        }
+        active.waits.remove(&call);
+        let shown: Vec<_> = active.shown.extract_if(.., |(by, _)| *by == call).collect();
+        let (tool, is_error) = (text::head(tool, 64).into(), result.is_error);
+        self.rules()
+            .emit(id, EventKind::ToolFinished { tool, is_error });
+        self.append(id, Entry::ToolResult(result), !shown.is_empty());
+        for (_, shown) in shown {
+            self.note_shown(job.caller(), shown);
+        }
+        self.rebalance(id);
+    }
+
+    pub(super) fn note_shown(&mut self, caller: Caller, shown: Shown) {
+        match shown {
+            Shown::Result(run) => self.rules().collect(caller.party, &run),
+            Shown::End(run) => self.rules().make_aware(caller, &run),
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Which tools exist, which are granted, and which a subagent gets.
+
+use std::{borrow::Cow, sync::Arc};
+
+use crate::{
+    protocol::{Code, DELEGATION_TOOL, Result, Setup, ToolDefinition, names_tool, text},
+    tools::{self, Tool, ToolSource},
+};
+
+/// A tool with its definition, which is asked for once.
+#[derive(Clone)]
+pub struct Offered {
+    pub definition: Arc<ToolDefinition>,
+    pub tool: Arc<dyn Tool>,
+    /// It is one of the library's, which keep their output within limits and never block.
+    pub is_own: bool,
+}
+
+impl Offered {
+    pub fn own(tool: Arc<dyn Tool>) -> Self {
+        Self {
+            is_own: true,
+            ..Self::foreign(tool)
+        }
+    }
+
+    fn foreign(tool: Arc<dyn Tool>) -> Self {
+        Self {
+            definition: tool.definition(),
+            tool,
+            is_own: false,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Toolbox {
+    tools: Vec<Offered>,
+    sources: Vec<Arc<dyn ToolSource>>,
+    /// Names, and families that end in `*`.
+    pub grant: Vec<String>,
+}
+
+impl Default for Toolbox {
+    /// The built-in tools, none of them granted.
+    fn default() -> Self {
+        Self {
+            tools: tools::built_in().into_iter().map(Offered::own).collect(),
+            sources: Vec::new(),
+            grant: Vec::new(),
+        }
+    }
+}
+
+impl Toolbox {
+    /// Adds a tool, in place of any of the same name, and gives that name.
+    pub fn add(&mut self, tool: Arc<dyn Tool>) -> String {
+        let offered = Offered::foreign(tool);
+        let name = offered.definition.name.clone();
+        self.tools.retain(|other| other.definition.name != name);
+        self.tools.push(offered);
+        name
+    }
+
+    /// Adds a source, and gives the family of its tools.
+    pub fn add_source(&mut self, source: Arc<dyn ToolSource>) -> String {
+        let family = format!("{}*", source.prefix());
+        self.sources.push(source);
+        family
+    }
+
+    /// Refuses a tool that no provider would take, and a grant of one that does not exist.
+    pub fn check(&self) -> Result<()> {
+        let refuse = |message| Err(Code::InvalidRequest.with(message));
+        for name in self.tools.iter().map(|offered| &offered.definition.name) {
+            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+            if !(1..=64).contains(&name.len())
+                || !name.bytes().all(allowed)
+                || name == DELEGATION_TOOL
+            {
+                return refuse(format!(
+                    "{name:?} cannot name a tool: use 1 to 64 of A-Za-z0-9_-, and not {DELEGATION_TOOL:?}"
+                ));
+            }
+        }
+        let existing = self.existing();
+        let exists = |granted: &str| {
+            existing
+                .iter()
+                .any(|name| narrower(granted, name).is_some())
+        };
+        match self
+            .grant
+            .iter()
+            .find(|granted| *granted != DELEGATION_TOOL && !exists(granted))
+        {
+            Some(name) => refuse(format!(
+                "there is no tool {name:?} to grant; the tools: {}",
+                text::some_of(&existing)
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn existing(&self) -> Vec<Cow<'_, str>> {
+        let names = self
+            .tools
+            .iter()
+            .map(|offered| offered.definition.name.as_str().into());
+        names
+            .chain(
+                self.sources
+                    .iter()
+                    .map(|source| format!("{}*", source.prefix()).into()),
+            )
+            .collect()
+    }
+
+    /// Sets the `tools` and `withheld_tools` of `setup` by cutting `wanted` to the grant.
+    pub fn cut<'a>(&self, wanted: impl IntoIterator<Item = &'a String>, setup: &mut Setup) {
+        let (existing, mut tools, mut withheld) =
+            (self.existing(), Vec::<String>::new(), Vec::new());
+        let ruled_out = |name: &str| names_tool(&setup.disallowed_tools, name);
+        for want in wanted.into_iter().filter(|want| !ruled_out(want)) {
+            let offered = existing.iter().filter_map(|name| narrower(want, name));
+            let granted = offered.flat_map(|name| {
+                self.grant
+                    .iter()
+                    .filter_map(move |grant| narrower(name, grant))
+            });
+            let mut granted = granted
+                .chain((want == DELEGATION_TOOL).then_some(DELEGATION_TOOL))
+                .peekable();
+            if granted.peek().is_none() && want != "*" {
+                withheld.push(want.clone());
+            }
+            for name in granted {
+                if !ruled_out(name) && !tools.iter().any(|tool| tool == name) {
+                    tools.push(name.into());
+                }
+            }
+        }
+        (setup.tools, setup.withheld_tools) = (tools, withheld);
+    }
+
+    /// The tools of `setup`, other than `subagent`. This starts the sources that it needs.
+    pub async fn equip(&self, setup: &Setup) -> Result<Vec<Offered>, String> {
+        let has = |offered: &Offered| {
+            let name = &offered.definition.name;
+            names_tool(&setup.tools, name) && !names_tool(&setup.disallowed_tools, name)
+        };
+        let mut tools: Vec<_> = self
+            .tools
+            .iter()
+            .filter(|offered| has(offered))
+            .cloned()
+            .collect();
+        for source in &self.sources {
+            if setup
+                .tools
+                .iter()
+                .any(|name| name.starts_with(source.prefix()))
+            {
+                let listed = source.tools().await.map_err(|error| error.to_string())?;
+                tools.extend(listed.into_iter().map(Offered::foreign).filter(has));
+            }
+        }
+        Ok(tools)
+    }
+}
+
+/// Of two names or families, the one that lies within the other.
+fn narrower<'a>(a: &'a str, b: &'a str) -> Option<&'a str> {
+    let holds = |wide: &str, narrow: &str| match wide.strip_suffix('*') {
+        Some(start) => narrow.starts_with(start),
+        None => wide == narrow,
+    };
+    (holds(a, b).then_some(b)).or(holds(b, a).then_some(a))
+}

@@ -1,0 +1,90 @@
+//! The turn loop, which the main agent and every subagent run.
+//!
+//! It keeps nothing that matters: the session holds the history and makes each decision, so the
+//! task can be aborted at any await, or panic, and a new one carries on.
+
+mod calls;
+mod request;
+mod start;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::OwnedMutexGuard;
+
+use super::{
+    job::Job,
+    session::{AfterAnswer, Replied},
+    toolbox::Offered,
+};
+use crate::{
+    protocol::{Message, Part, Reason, ToolDefinition},
+    tools::Scope,
+};
+
+/// What the loop works with once it has started up.
+struct Turns {
+    job: Arc<Job>,
+    /// Shared with each tool call. See [`Job::busy`].
+    busy: Arc<OwnedMutexGuard<()>>,
+    scope: Arc<Scope>,
+    tools: Vec<Offered>,
+    definitions: Vec<Arc<ToolDefinition>>,
+    conversation: request::Conversation,
+}
+
+/// Takes turns until the generation is ending or its session drains, which is what `None` means
+/// throughout this module.
+pub async fn run(job: Arc<Job>) -> Option<()> {
+    let busy = Arc::new(job.busy.clone().lock_owned().await);
+    let (backoff, answered) = job.ask(|state, job| state.take_up(job)).await?;
+    if !backoff.is_zero() {
+        tokio::time::sleep(backoff).await;
+    }
+    if answered {
+        after_answer(&job).await?;
+    }
+    job.with_slot(|state, job| state.start_up(job)).await?;
+    let mut turns = match Box::pin(Turns::start(job.clone(), busy.clone())).await {
+        Ok(turns) => turns,
+        Err(failure) => return job.fail(Reason::Startup, failure),
+    };
+
+    loop {
+        let turn = job.with_slot(|state, job| state.begin_turn(job)).await?;
+        let first_call = turn.first_call;
+        let reply = turns.ask_model(turn).await?;
+        let has_calls = Part::calls_of(&reply.parts).next().is_some();
+        let text = Part::text_of(&reply.parts);
+        let replied = match (reply.truncated, has_calls) {
+            (true, _) => Replied::CutShort,
+            (false, true) => Replied::Calls,
+            (false, false) => Replied::Answer {
+                mistakes: job.plan.mistakes_in(&text),
+            },
+        };
+        let message = Arc::new(Message::Assistant(reply.parts));
+        let recorded = message.clone();
+        job.tell(move |state, job| state.replied(job, recorded, text, replied));
+        match (reply.truncated, has_calls) {
+            (true, _) => return None,
+            (false, true) => turns.run_calls(&message, first_call).await,
+            (false, false) => after_answer(&job).await?,
+        }
+    }
+}
+
+/// Returns when the final answer turns out not to be final.
+async fn after_answer(job: &Arc<Job>) -> Option<()> {
+    loop {
+        match job.ask(|state, job| state.conclude(job)).await? {
+            AfterAnswer::AnotherTurn => return Some(()),
+            AfterAnswer::Wait {
+                mut signals,
+                at_most,
+            } => {
+                let _ =
+                    tokio::time::timeout(at_most.unwrap_or(Duration::MAX), signals.changed()).await;
+            }
+        }
+    }
+}

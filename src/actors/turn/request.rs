@@ -1,0 +1,348 @@
+//! Getting one whole reply from a model: retries, the stall limit and compaction.
+
+use std::{
+    collections::HashSet,
+    future::poll_fn,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::Poll,
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+use tracing::{Instrument, field::Empty};
+
+use super::Turns;
+use crate::{
+    actors::{
+        Action, Delta, Verdict,
+        job::Job,
+        policy,
+        session::{Turn, later},
+    },
+    models::{Encoded, LONGEST_PAUSE, ModelError, Reply, Request, Stream, compaction, pauses},
+    protocol::{Message, Part, Reason, ToolDefinition, Usage},
+};
+
+/// How often one turn may shorten what it sends.
+const MAX_OVERFLOWS: usize = 3;
+
+/// What one request leaves for the next.
+#[derive(Default)]
+pub struct Conversation {
+    encoded: Encoded,
+    /// The tokens of the last request and its reply, and how many messages those were.
+    counted: (u64, usize),
+}
+
+/// What to ask a model.
+struct Question<'a> {
+    system: &'a str,
+    messages: &'a [Arc<Message>],
+    tools: &'a [Arc<ToolDefinition>],
+    encoded: &'a mut Encoded,
+    stall: Duration,
+    /// The turn whose text this is. A summary is nobody's.
+    turn: Option<u32>,
+}
+
+impl Turns {
+    /// The turn's reply, fit to enter the history. A failure ends the generation.
+    pub(super) async fn ask_model(&mut self, mut turn: Turn) -> Option<Reply> {
+        let job = &self.job;
+        let (tokens, messages) = self.conversation.counted;
+        let tokens = tokens + compaction::tokens_in(&turn.messages[messages..]);
+        let mut too_long =
+            compaction::is_near_window(job.plan.model.info(), tokens).then(String::new);
+        for _ in 0..=MAX_OVERFLOWS {
+            if let Some(refusal) = too_long {
+                if Box::pin(compact(job, &mut turn, refusal.is_empty())).await? {
+                    self.conversation = Conversation::default();
+                } else if !refusal.is_empty() {
+                    return job.fail(Reason::ModelError, refusal);
+                }
+            }
+            let question = Question {
+                system: &turn.system,
+                messages: &turn.messages,
+                tools: &self.definitions,
+                encoded: &mut self.conversation.encoded,
+                stall: turn.stall,
+                turn: Some(turn.number),
+            };
+            match ask(job, question, std::mem::take(&mut turn.counted)).await? {
+                Ok((reply, usage)) => {
+                    if usage.tokens() > 0 {
+                        self.conversation.counted = (usage.tokens(), turn.messages.len());
+                    }
+                    return Some(tidy(reply, &turn));
+                }
+                Err(overflow) => {
+                    too_long = Some(format!("the history does not fit the model: {overflow}"))
+                }
+            }
+        }
+        job.fail(Reason::ModelError, too_long?)
+    }
+}
+
+/// Replaces the turn's old messages with a summary, and says whether there were any.
+///
+/// A `precaution` is skipped where it would free little, or each turn would begin with one.
+async fn compact(job: &Arc<Job>, turn: &mut Turn, precaution: bool) -> Option<bool> {
+    let Some(keep_from) = compaction::keep_from(&turn.messages) else {
+        return Some(false);
+    };
+    let (model, old) = (job.plan.model.info(), &turn.messages[..keep_from]);
+    if precaution && compaction::tokens_in(&old[1..]) < model.context_window.unwrap_or(0) / 8 {
+        return Some(false);
+    }
+    let mut room = compaction::room(model, old);
+    for _ in 0..=MAX_OVERFLOWS {
+        let question = Question {
+            system: compaction::SYSTEM,
+            messages: &[compaction::record(old, room).into()],
+            tools: &[],
+            encoded: &mut Encoded::default(),
+            stall: turn.stall,
+            turn: None,
+        };
+        let Ok((reply, _)) = ask(job, question, std::mem::take(&mut turn.counted)).await? else {
+            room /= 2;
+            continue;
+        };
+        let summary = Part::text_of(&reply.parts);
+        if summary.trim().is_empty() {
+            break;
+        }
+        turn.messages = job
+            .ask(move |state, job| state.compacted(job, &summary, keep_from))
+            .await?;
+        return Some(true);
+    }
+    job.fail(
+        Reason::ModelError,
+        "the history is too long, and the model gave no summary of it",
+    )
+}
+
+/// Asks until there is a reply or an overflow. Any other failure ends the generation.
+///
+/// Each request is counted before it is sent, which the first may have been already.
+async fn ask(
+    job: &Arc<Job>,
+    mut question: Question<'_>,
+    mut counted: bool,
+) -> Option<Result<(Reply, Usage), String>> {
+    let (shared, model) = (&job.session.env.shared, job.plan.model.info());
+    let seed = shared.seed ^ (u64::from(job.id().0) << 32) ^ question.messages.len() as u64;
+    let mut pauses = pauses(seed);
+    loop {
+        shared.cooldowns.wait(model.account, seed).await;
+        if let Some(policy) = &job.session.env.options.policy {
+            let action = Action::Request {
+                model: model.name.clone(),
+            };
+            if let Verdict::Deny(why) | Verdict::Ask(why) =
+                Box::pin(policy::judge(policy, &job.place, action)).await
+            {
+                return job.fail(
+                    Reason::ModelError,
+                    format!("the host denied the request: {why}"),
+                );
+            }
+        }
+        if !std::mem::take(&mut counted) {
+            job.ask(|state, job| state.count_request(job)).await?;
+        } else if job.cancel.is_cancelled() {
+            return None;
+        }
+        let (message, retry_after) = match attempt(job, &mut question).await {
+            Ok(reply) => return Some(Ok(reply)),
+            Err(ModelError::Overflow(message)) => return Some(Err(message)),
+            Err(ModelError::Fatal(message)) => return job.fail(Reason::ModelError, message),
+            Err(ModelError::Transient {
+                message,
+                retry_after,
+            }) => (message, retry_after),
+        };
+        tracing::warn!(parent: &job.span, error = message, "a model request failed");
+        match retry_after {
+            Some(pause) if pause > LONGEST_PAUSE => {
+                let failure = format!(
+                    "the provider asks for a pause of {} s: {message}",
+                    pause.as_secs()
+                );
+                return job.fail(Reason::ModelError, failure);
+            }
+            Some(pause) => shared.cooldowns.begin(model.account, pause),
+            None => {}
+        }
+        match pauses.next() {
+            Some(pause) => sleep(pause).await,
+            None => return job.fail(Reason::ModelError, format!("{message} (after retries)")),
+        }
+    }
+}
+
+/// One request, which fails if the model stays silent for too long.
+async fn attempt(
+    job: &Arc<Job>,
+    question: &mut Question<'_>,
+) -> Result<(Reply, Usage), ModelError> {
+    let span = tracing::info_span!(
+        parent: &job.span,
+        "chat",
+        gen_ai.operation.name = "chat",
+        gen_ai.request.model = &*job.plan.setup.model,
+        gen_ai.usage.input_tokens = Empty,
+        gen_ai.usage.output_tokens = Empty,
+    );
+    let (heard, stall) = (AtomicBool::new(false), question.stall);
+    let mut listener = Listener {
+        job,
+        turn: question.turn,
+        heard: &heard,
+        usage: Usage::default(),
+    };
+    listener.retract();
+    let request = Request {
+        place: &job.place,
+        system: question.system,
+        messages: question.messages,
+        tools: question.tools,
+        thinking: job.plan.setup.thinking,
+        encoded: question.encoded,
+    };
+    let reply = {
+        let mut completion = job.plan.model.complete(request, &mut listener);
+        let mut silence = pin!(sleep(stall));
+        let watched = poll_fn(|cx| {
+            if let Poll::Ready(reply) = completion.as_mut().poll(cx) {
+                return Poll::Ready(reply);
+            }
+            if heard.swap(false, Relaxed) {
+                silence.as_mut().reset(later(Instant::now(), stall));
+                job.progress.lock().heard_at = job.session.env.shared.clock.now();
+            }
+            let stalled = |()| {
+                Err(ModelError::transient(format!(
+                    "the model was silent for {stall:?}"
+                )))
+            };
+            silence.as_mut().poll(cx).map(stalled)
+        });
+        watched.instrument(span.clone()).await
+    };
+    let usage = listener.usage;
+    span.record(
+        "gen_ai.usage.input_tokens",
+        usage.tokens().saturating_sub(usage.output),
+    );
+    span.record("gen_ai.usage.output_tokens", usage.output);
+    Ok((reply?, usage))
+}
+
+/// Hears one request out. However that ends, dropping this records its usage.
+struct Listener<'a> {
+    job: &'a Arc<Job>,
+    turn: Option<u32>,
+    heard: &'a AtomicBool,
+    usage: Usage,
+}
+
+impl Listener<'_> {
+    fn delta(&self, turn: u32, reset: bool, text: &str) -> Delta {
+        Delta {
+            subagent_id: self.job.id(),
+            generation: self.job.place.generation,
+            turn,
+            reset,
+            text: text.into(),
+        }
+    }
+
+    /// Tells subscribers to forget a reply that broke off. It stays the output until there is more.
+    fn retract(&self) {
+        let mut progress = self.job.progress.lock();
+        if let Some(turn) = progress.turn.take() {
+            self.job.session.deltas.send(|| self.delta(turn, true, ""));
+        }
+    }
+}
+
+impl Stream for Listener<'_> {
+    fn text(&mut self, delta: &str) {
+        self.alive();
+        let Some(turn) = self.turn.filter(|_| !delta.is_empty()) else {
+            return;
+        };
+        let mut progress = self.job.progress.lock();
+        if progress.turn.replace(turn).is_none() {
+            progress.text.clear();
+        }
+        progress.text.push_str(delta);
+        self.job
+            .session
+            .deltas
+            .send(|| self.delta(turn, false, delta));
+    }
+
+    fn usage(&mut self, usage: Usage) {
+        self.alive();
+        self.usage = usage;
+    }
+
+    fn alive(&mut self) {
+        self.heard.store(true, Relaxed);
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        let mut usage = self.usage;
+        if !(usage.cost.is_normal() && usage.cost > 0.0) {
+            usage.cost = self
+                .job
+                .plan
+                .model
+                .info()
+                .price
+                .map_or(0.0, |price| price.of(&usage));
+        }
+        self.job.tell(move |state, job| state.used(job, usage));
+    }
+}
+
+/// Drops what must not be sent back, and gives each call an id that the history does not have.
+fn tidy(mut reply: Reply, turn: &Turn) -> Reply {
+    let truncated = reply.truncated;
+    reply
+        .parts
+        .retain(|part| !truncated || matches!(part, Part::Text(_)));
+    let mut calls = reply
+        .parts
+        .iter_mut()
+        .filter_map(|part| match part {
+            Part::Call(call) => Some(call),
+            _ => None,
+        })
+        .peekable();
+    if calls.peek().is_some() {
+        let earlier = turn.messages.iter().filter_map(|message| match &**message {
+            Message::Results(results) => Some(results),
+            _ => None,
+        });
+        let is_old = |id: &str| earlier.clone().flatten().any(|result| result.call_id == id);
+        let mut seen = HashSet::new();
+        for call in calls {
+            if call.id.is_empty() || is_old(&call.id) || !seen.insert(call.id.clone()) {
+                call.id = format!("call_{:016x}", fastrand::u64(..));
+            }
+        }
+    }
+    reply
+}

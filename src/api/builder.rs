@@ -1,0 +1,226 @@
+//! Configuring a supervisor and its sessions.
+
+use std::{path::PathBuf, pin::Pin, sync::Arc, time::Duration};
+
+use super::{Session, Supervisor};
+use crate::{
+    actors::{Action, Options, Root, RootOptions, Verdict},
+    config::Config,
+    models::{Model, Models},
+    protocol::{Agent, Code, Limits, Place, RestartPolicy, Result, SessionId, Thinking, strings},
+    store::Retention,
+    tools::{Tool, ToolSource},
+};
+
+/// How often a session that waits for its lock tries again.
+const LOCK_RETRY: Duration = Duration::from_millis(50);
+
+/// Configures a [`Supervisor`]. Each session begins with these options and may change them.
+#[derive(Default)]
+#[must_use = "call `start`"]
+pub struct SupervisorBuilder {
+    options: Options,
+    pub(crate) root: RootOptions,
+    has_own_models: bool,
+}
+
+/// Configures a [`Session`]. Await it to open the session.
+///
+/// If the session is open already, that one is returned and these options are not used.
+#[must_use = "await it"]
+pub struct SessionBuilder {
+    pub(super) root: Arc<Root>,
+    pub(super) id: Result<SessionId>,
+    pub(super) options: Options,
+    pub(super) has_own_models: bool,
+    pub(super) wait_for_lock: Duration,
+}
+
+/// The options that a supervisor and a session both have.
+macro_rules! options {
+    () => {
+        /// Adds a model. The first is the default.
+        ///
+        /// A session that adds any has only its own, and none of its supervisor's.
+        pub fn model(mut self, model: impl Model) -> Self {
+            let so_far = std::mem::take(&mut self.options.models);
+            let so_far = if self.has_own_models {
+                so_far
+            } else {
+                Models::default()
+            };
+            self.models(so_far.with(model))
+        }
+
+        /// Sets all the models, in place of any so far.
+        pub fn models(mut self, models: Models) -> Self {
+            (self.options.models, self.has_own_models) = (models, true);
+            self
+        }
+
+        /// The thinking level where neither a task, its agent nor its parent has one.
+        pub fn thinking(mut self, thinking: Thinking) -> Self {
+            self.options.thinking = Some(thinking);
+            self
+        }
+
+        /// Adds a tool and grants it. An agent that lists its name can use it.
+        pub fn tool(mut self, tool: impl Tool) -> Self {
+            let name = self.options.toolbox.add(Arc::new(tool));
+            self.grant([name])
+        }
+
+        /// Adds tools that are listed when first needed, such as an MCP server's, and grants them.
+        pub fn tool_source(mut self, source: Arc<dyn ToolSource>) -> Self {
+            let family = self.options.toolbox.add_source(source);
+            self.grant([family])
+        }
+
+        /// Also grants these tools, such as [`READ_ONLY_TOOLS`](crate::READ_ONLY_TOOLS). No
+        /// built-in tool is granted otherwise, and they need a [`workspace`](Self::workspace).
+        ///
+        /// A name that ends in `*` grants all that begin so.
+        pub fn grant(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.options.toolbox.grant.extend(strings(tools));
+            self
+        }
+
+        /// Grants these tools and withdraws all others.
+        pub fn grant_only(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
+            self.options.toolbox.grant.clear();
+            self.grant(tools)
+        }
+
+        /// The folder in which subagents work, and to which file tools are confined.
+        pub fn workspace(mut self, folder: impl Into<PathBuf>) -> Self {
+            self.options.workspace = Some(folder.into());
+            self
+        }
+
+        /// Lets file tools read and write here too.
+        pub fn allow_path(mut self, path: impl Into<PathBuf>) -> Self {
+            self.options.allowed_paths.push(path.into());
+            self
+        }
+
+        /// Adds an agent, in place of any built-in one or file of the same name.
+        pub fn agent(mut self, agent: Agent) -> Self {
+            self.options.agents.insert(agent.name.clone(), agent.into());
+            self
+        }
+
+        /// Where agent files, skills, project context and settings come from. By default, nowhere.
+        pub fn config(mut self, config: Config) -> Self {
+            self.options.config = config;
+            self
+        }
+
+        /// Sets the limits of a session, in place of those in the [`config`](Self::config).
+        pub fn limits(mut self, limits: Limits) -> Self {
+            self.options.limits = Some(limits);
+            self
+        }
+
+        /// How often a generation may crash and go on.
+        pub fn restart(mut self, policy: RestartPolicy) -> Self {
+            self.options.restart = policy;
+            self
+        }
+
+        /// Attaches a value that tools get with [`ToolContext::get`](crate::ToolContext::get).
+        /// There is one of each type.
+        pub fn context<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+            self.options.values.insert(value);
+            self
+        }
+
+        /// Has `hook` judge every model request and tool call, at every depth.
+        ///
+        /// A hook that panics, or takes more than 30 seconds, denies.
+        pub fn policy<F>(
+            mut self,
+            hook: impl Fn(Place, Action) -> F + Send + Sync + 'static,
+        ) -> Self
+        where
+            F: Future<Output = Verdict> + Send + 'static,
+        {
+            self.options.policy =
+                Some(Arc::new(move |place, action| Box::pin(hook(place, action))));
+            self
+        }
+    };
+}
+
+impl SupervisorBuilder {
+    options!();
+
+    /// Writes every session to this folder, so that it survives the process. Without an archive,
+    /// nothing is written.
+    pub fn archive(mut self, storage: impl Into<PathBuf>) -> Self {
+        self.root.storage = Some(storage.into());
+        self
+    }
+
+    /// Deletes old runs from the archive in the background. By default none are.
+    pub fn retention(mut self, retention: Retention) -> Self {
+        self.root.retention = retention;
+        self
+    }
+
+    /// Limits how many subagents work at once over all sessions, which then take fair turns.
+    pub fn max_concurrent(mut self, slots: usize) -> Self {
+        self.root.max_concurrent = Some(slots);
+        self
+    }
+
+    /// Links the supervisor under the host's own ractor actor, which hears when it stops.
+    ///
+    /// When that actor exits, ractor kills the supervisor, and each session is as after a crash.
+    /// Call [`Supervisor::shutdown`] first for a clean end.
+    pub fn link(mut self, parent: ractor::ActorCell) -> Self {
+        self.root.parent = Some(parent);
+        self
+    }
+
+    /// Starts the supervisor on the current tokio runtime.
+    ///
+    /// # Errors
+    /// If a limit, a tool's name or a grant is invalid, or the archive cannot be created.
+    pub async fn start(self) -> Result<Supervisor> {
+        let root = Root::start(self.options, self.root).await?.into();
+        Ok(Supervisor { root })
+    }
+}
+
+impl SessionBuilder {
+    options!();
+
+    /// Waits this long for another process to close the session, before failing as
+    /// [`Code::Locked`]. By default it does not wait.
+    pub fn wait_for_lock(mut self, patience: Duration) -> Self {
+        self.wait_for_lock = patience;
+        self
+    }
+}
+
+impl IntoFuture for SessionBuilder {
+    type Output = Result<Session>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<Session>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let (id, began) = (self.id?, tokio::time::Instant::now());
+            loop {
+                match self.root.open(id.clone(), self.options.clone()).await {
+                    // A thread that blocks on the lock could not be cancelled.
+                    Err(error)
+                        if error.code == Code::Locked && began.elapsed() < self.wait_for_lock =>
+                    {
+                        tokio::time::sleep(LOCK_RETRY).await;
+                    }
+                    opened => return opened.map(Session::new),
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,11 @@
+//! The handles that a host holds.
+
+mod builder;
+mod session;
+mod subagent;
+mod supervisor;
+
+pub use builder::{SessionBuilder, SupervisorBuilder};
+pub use session::{Joined, Session};
+pub use subagent::Subagent;
+pub use supervisor::Supervisor;

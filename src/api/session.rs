@@ -1,0 +1,258 @@
+//! The handle of one tree of subagents.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::Subagent;
+use crate::{
+    actors::{Approvals, Client, Delegation, Delta, Opened, Seen, Subscription},
+    protocol::{
+        Agent, Event, Info, Notice, Party, Reason, Report, Result, SessionId, Snapshot, SubagentId,
+        Task, Usage, WaitFor,
+    },
+};
+
+/// One tree of subagents: a tenant, a ticket, a chat.
+///
+/// A handle acts as the root's [`Party::Model`], or after [`user`](Self::user) as the user. Clones
+/// share the session, and dropping the last handle, those of subagents included, begins to
+/// [`close`](Self::close) it.
+///
+/// Dropping the future of any call never undoes work that was accepted, stops no subagent and
+/// collects nothing. With an archive, whatever a call returns is already written.
+#[derive(Clone)]
+pub struct Session {
+    pub(crate) client: Client,
+    opened: Arc<Opened>,
+}
+
+/// What [`Session::join`] found.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Joined {
+    /// One for each id, in order. Those that are still active have no output.
+    pub reports: Vec<Result<Report>>,
+    /// The wait ran out first.
+    pub timed_out: bool,
+}
+
+impl Session {
+    pub(super) fn new(opened: Arc<Opened>) -> Self {
+        let client = Client::outside(opened.session.clone(), Party::Model);
+        Self { client, opened }
+    }
+
+    /// Its id.
+    pub fn id(&self) -> &SessionId {
+        &self.client.session.env.id
+    }
+
+    /// The same session, acting as the user, who has receipts and notices of their own and may
+    /// cancel at any depth.
+    pub fn user(&self) -> Self {
+        let client = Client::outside(self.opened.session.clone(), Party::User);
+        Self {
+            client,
+            opened: self.opened.clone(),
+        }
+    }
+
+    /// Starts a top-level subagent, and returns as soon as it is accepted.
+    pub async fn spawn(&self, task: Task) -> Result<Subagent> {
+        Ok(self.subagent(self.client.spawn(task).await?.record.id))
+    }
+
+    /// Spawns, joins and removes, so that a session can serve any number of tasks.
+    ///
+    /// If the future is dropped, the subagent goes on and stays on record. Give the task a
+    /// [`key`](Task::key), and running it again picks that one up.
+    pub async fn run(&self, task: Task) -> Result<Report> {
+        let subagent = self.spawn(task).await?;
+        let report = subagent.join().await?;
+        // Someone else may have removed or resumed it, and work that a shutdown cut off must stay
+        // on record to be continued. The report holds either way.
+        if report.reason != Some(Reason::Shutdown) {
+            let _ = subagent.remove().await;
+        }
+        Ok(report)
+    }
+
+    /// The handle of a subagent. Whether it exists shows when it is used.
+    pub fn subagent(&self, id: SubagentId) -> Subagent {
+        Subagent {
+            session: self.clone(),
+            id,
+        }
+    }
+
+    /// Waits for all or any of these top-level subagents, for at most `limit`, and collects those
+    /// that have ended.
+    pub async fn join(
+        &self,
+        ids: impl IntoIterator<Item = SubagentId>,
+        wait_for: WaitFor,
+        limit: Option<Duration>,
+    ) -> Result<Joined> {
+        let waited = self
+            .client
+            .wait(Some(ids.into_iter().collect()), wait_for, limit)
+            .await?;
+        Ok(Joined {
+            reports: self.reports(waited.seen).await?,
+            timed_out: waited.timed_out,
+        })
+    }
+
+    /// Stops these subagents and all beneath them in one step, and collects them once they are gone.
+    pub async fn cancel(
+        &self,
+        ids: impl IntoIterator<Item = SubagentId>,
+    ) -> Result<Vec<Result<Report>>> {
+        self.reports(self.client.cancel(ids.into_iter().collect()).await?)
+            .await
+    }
+
+    async fn reports(&self, seen: Vec<Result<Seen>>) -> Result<Vec<Result<Report>>> {
+        let collected = self
+            .client
+            .collect(seen, |lengths| lengths.into())
+            .await?
+            .into_iter();
+        Ok(collected
+            .map(|item| item.map(|(info, output)| Report { info, output }))
+            .collect())
+    }
+
+    /// The top-level subagents, oldest first.
+    pub async fn list(&self) -> Result<Vec<Info>> {
+        Ok(self
+            .client
+            .children()
+            .await?
+            .iter()
+            .map(|seen| self.client.info(seen))
+            .collect())
+    }
+
+    /// Every subagent, depth first.
+    pub async fn tree(&self) -> Result<Vec<Info>> {
+        self.client.subtree().await
+    }
+
+    /// The agents that can be spawned, by name.
+    pub async fn agents(&self) -> Vec<Arc<Agent>> {
+        self.client.agents().await
+    }
+
+    /// Returns and clears this party's pending notices.
+    pub async fn notices(&self) -> Result<Vec<Notice>> {
+        self.client.notices().await
+    }
+
+    /// Runs one call of a delegation tool, for a model in the host's own agent loop.
+    ///
+    /// ```
+    /// # async fn example(session: subagent::Session) -> subagent::Result<()> {
+    /// use subagent::Delegation;
+    ///
+    /// let definition = Delegation::Subagent.definition(); // Offer this to the model.
+    /// let arguments = serde_json::json!({"action": "list"}); // The model calls it.
+    /// let reply = session.call(Delegation::Subagent, arguments).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn call(&self, tool: Delegation, arguments: Value) -> Result<Value> {
+        self.client.delegate(tool, arguments).await
+    }
+
+    /// Gives a prompt to the *main agent*: a conversation at the root that takes no slot and no
+    /// record, and has no deadline unless the task has one. It keeps its history from prompt to
+    /// prompt, and what it spawns is top-level.
+    ///
+    /// The agent `main` has every granted tool and `subagent`; the task may name any other. The
+    /// handle that is returned acts as the user.
+    pub async fn prompt(&self, task: Task) -> Result<Subagent> {
+        self.user().client.prompt_main(task).await?;
+        Ok(self.main_agent())
+    }
+
+    /// The handle of the main agent, acting as the user.
+    pub fn main_agent(&self) -> Subagent {
+        self.user().subagent(SubagentId::MAIN)
+    }
+
+    /// Starts a new generation for each subagent that was interrupted or shut down, parents first.
+    /// They need no receipts, keep what is left of their budgets, and run no tool call again.
+    ///
+    /// Gives each new generation, or why one could not start.
+    pub async fn continue_interrupted(&self) -> Result<Vec<Result<Info>>> {
+        let begun = self.client.carry_on(false).await?.into_iter();
+        Ok(begun.map(|seen| Ok(self.client.info(&seen?))).collect())
+    }
+
+    /// The same for the main agent, if it was cut off. Continue its subagents first.
+    pub async fn continue_main_agent(&self) -> Result<Option<Subagent>> {
+        let begun = self.user().client.carry_on(true).await?.pop().transpose()?;
+        Ok(begun.map(|_| self.main_agent()))
+    }
+
+    /// The main agent, if any, and every subagent as they are now, and each event after that.
+    pub async fn subscribe(&self) -> Result<(Vec<Info>, Subscription<Arc<Event>>)> {
+        self.client.subscribe().await
+    }
+
+    /// The text of every model in the session as it streams in, from now on.
+    pub fn deltas(&self) -> Subscription<Delta> {
+        self.client.session.deltas()
+    }
+
+    /// Takes the questions that the policy hook [asks](crate::Verdict::Ask), from any earlier
+    /// holder. While nobody holds them, such calls are denied at once.
+    pub fn approvals(&self) -> Approvals {
+        self.client.session.approvals()
+    }
+
+    /// All that the session has ever used. Removing, restoring and reopening keep it.
+    pub async fn usage(&self) -> Result<Usage> {
+        self.client.usage().await
+    }
+
+    /// The session's state as a value, to branch from later.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        self.client.snapshot().await
+    }
+
+    /// Stops all work and takes on the state of `snapshot`, which may be another session's. What
+    /// was active in it is stopped, and continues from the history that it began with.
+    pub async fn restore(&self, snapshot: Snapshot) -> Result<()> {
+        self.client.restore(snapshot).await
+    }
+
+    /// Begins to stop all its work as [`Reason::Shutdown`], and stays open. Join to see it end.
+    pub async fn stop(&self) -> Result<()> {
+        self.client.stop().await
+    }
+
+    /// Stops its work as [`Reason::Shutdown`], and returns when its lock
+    /// and memory are free. Dropping the future does not stop that.
+    pub async fn close(&self) {
+        self.opened.session.close(None);
+        self.closed().await;
+    }
+
+    /// Returns when the session has closed, for whatever reason.
+    pub async fn closed(&self) {
+        self.opened.gone.cancelled().await;
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let party = self.client.caller.party;
+        f.debug_struct("Session")
+            .field("id", self.id())
+            .field("party", &party)
+            .finish()
+    }
+}

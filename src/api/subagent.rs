@@ -1,0 +1,89 @@
+//! The handle of one subagent.
+
+use super::Session;
+use crate::protocol::{Info, Inspection, Report, Result, SubagentId, WaitFor};
+
+/// One subagent, through all its generations. Dropping the handle does not stop it.
+///
+/// Looking works at any depth. The other calls are for top-level subagents and fail with
+/// [`Code::NotOwner`](crate::Code::NotOwner) below that, except that the user may cancel any.
+#[derive(Clone, Debug)]
+pub struct Subagent {
+    pub(super) session: Session,
+    pub(super) id: SubagentId,
+}
+
+impl Subagent {
+    /// Its id.
+    pub fn id(&self) -> SubagentId {
+        self.id
+    }
+
+    /// Waits for the end of its current generation, and collects it. A failure is in the report,
+    /// and joining again gives the same one.
+    pub async fn join(&self) -> Result<Report> {
+        self.session
+            .join([self.id], WaitFor::All, None)
+            .await?
+            .reports
+            .remove(0)
+    }
+
+    /// Sends a message that enters its history after the current tool calls. If the generation
+    /// ends first, the message is in [`Info::undelivered`].
+    pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
+        self.session
+            .client
+            .steer(self.id, message.into())
+            .await
+            .map(drop)
+    }
+
+    /// Stops it and everything beneath it, and collects it. Returns only when their requests and
+    /// processes are gone. One that has ended stays as it is.
+    pub async fn cancel(&self) -> Result<Report> {
+        self.session.cancel([self.id]).await?.remove(0)
+    }
+
+    /// Starts another generation on the same history. Whoever began the last one must have
+    /// joined or cancelled it.
+    pub async fn resume(&self, prompt: impl Into<String>) -> Result<()> {
+        self.session
+            .client
+            .resume(self.id, prompt.into())
+            .await
+            .map(drop)
+    }
+
+    /// Takes it and its subtree out of the session, once it has ended, and gives their ids.
+    /// Their archives stay.
+    pub async fn remove(&self) -> Result<Vec<SubagentId>> {
+        Ok(self.session.client.remove(self.id).await?.1)
+    }
+
+    /// Where it stands. This changes nothing.
+    pub async fn info(&self) -> Result<Info> {
+        let client = &self.session.client;
+        Ok(client.info(&client.look(self.id).await?))
+    }
+
+    /// A closer look. Inspecting one that has ended spares this party the notice.
+    pub async fn inspect(&self) -> Result<Inspection> {
+        self.session.client.inspect(self.id).await
+    }
+
+    /// The whole output of its latest generation so far. This collects nothing.
+    pub async fn output(&self) -> Result<Option<String>> {
+        let client = &self.session.client;
+        let output = client
+            .output(&client.look(self.id).await?, 0, usize::MAX)
+            .await?;
+        Ok(Some(output).filter(|output| !output.is_empty()))
+    }
+
+    /// The text of the reply that is streaming in, if one is. This asks no actor.
+    pub fn streaming(&self) -> Option<String> {
+        let progress = self.session.client.session.progress.get(&self.id)?;
+        Some(progress.lock().text.clone()).filter(|text| !text.is_empty())
+    }
+}

@@ -1,0 +1,218 @@
+//! The words of a generation's life.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::SubagentId;
+
+/// Milliseconds since the Unix epoch.
+pub type Timestamp = u64;
+
+/// Where a generation stands: `Queued`, then `Running`, then one of the four end states.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// Accepted, and waiting for its first slot.
+    Queued,
+    /// Working, waiting for its children, or on its way to an end state.
+    Running,
+    /// The model finished by itself and wrote some text.
+    Completed,
+    /// Something went wrong.
+    Failed,
+    /// A caller asked, or an ancestor ended early.
+    Cancelled,
+    /// The supervisor ended it.
+    Stopped,
+}
+
+impl Status {
+    /// Whether this is an end state.
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+/// Why a generation did not complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// Failed: the provider kept failing, or the request was refused.
+    ModelError,
+    /// Failed: the output limit cut the reply short.
+    OutputLimit,
+    /// Failed: the model wrote no text at all.
+    EmptyReply,
+    /// Failed: it crashed more often than the restart policy allows.
+    Crashed,
+    /// Failed: its directory, worktree or tools could not be set up.
+    Startup,
+    /// Failed: its archive could not be written.
+    Archive,
+    /// Failed: three answers did not match the output schema.
+    InvalidOutput,
+    /// Cancelled: a caller asked.
+    Requested,
+    /// Cancelled: an ancestor ended early.
+    ParentEnded,
+    /// Stopped: its working time ran out.
+    Deadline,
+    /// Stopped: it needed one turn more than it had.
+    MaxTurns,
+    /// Stopped: the requests, tokens or dollars of its outside prompt ran out.
+    Budget,
+    /// Stopped: its session was closed.
+    Shutdown,
+    /// Stopped: its process died.
+    Interrupted,
+}
+
+impl Reason {
+    /// The end state that goes with this reason.
+    pub fn status(self) -> Status {
+        use Reason::*;
+        match self {
+            ModelError | OutputLimit | EmptyReply | Crashed | Startup | Archive | InvalidOutput => {
+                Status::Failed
+            }
+            Requested | ParentEnded => Status::Cancelled,
+            Deadline | MaxTurns | Budget | Shutdown | Interrupted => Status::Stopped,
+        }
+    }
+
+    /// Whether the work was cut off from outside, so that
+    /// [`Session::continue_interrupted`](crate::Session::continue_interrupted) carries it on.
+    pub fn can_continue(self) -> bool {
+        matches!(self, Self::Shutdown | Self::Interrupted)
+    }
+
+    pub(crate) fn because(self, failure: impl AsRef<str>) -> Outcome {
+        Outcome {
+            status: self.status(),
+            reason: Some(self),
+            failure: Some(super::text::head(failure.as_ref(), 600).into()),
+        }
+    }
+}
+
+/// How a generation ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The end state.
+    pub status: Status,
+    /// Why, unless it completed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    /// The same in words.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+impl Outcome {
+    pub(crate) const COMPLETED: Self = Self {
+        status: Status::Completed,
+        reason: None,
+        failure: None,
+    };
+}
+
+/// The two who share the root of a tree. Below the root there is only a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Party {
+    /// The person.
+    User,
+    /// Host code, an outside model, the main agent or a subagent.
+    Model,
+}
+
+/// Who makes a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Caller {
+    /// Its place in the tree: the parent of whatever it spawns.
+    pub id: SubagentId,
+    pub party: Party,
+    /// The generation that it calls from, unless it calls from outside.
+    pub generation: Option<u32>,
+}
+
+impl Caller {
+    pub fn outside(party: Party) -> Self {
+        Self {
+            id: SubagentId::MAIN,
+            party,
+            generation: None,
+        }
+    }
+
+    pub fn inside(id: SubagentId, generation: u32) -> Self {
+        Self {
+            id,
+            party: Party::Model,
+            generation: Some(generation),
+        }
+    }
+}
+
+/// News of a subagent for its parent. It never holds output.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Notice {
+    /// What happened.
+    pub kind: NoticeKind,
+    /// To whom.
+    pub subagent_id: SubagentId,
+    /// Its label.
+    #[serde(skip)]
+    pub label: Arc<str>,
+    /// In which generation.
+    pub generation: u32,
+    /// That generation's status.
+    pub status: Status,
+}
+
+/// The kinds of [`Notice`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NoticeKind {
+    /// The generation has ended.
+    Finished,
+    /// The user began the generation.
+    Activity,
+}
+
+/// How often a generation may crash and go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RestartPolicy {
+    /// Restarts allowed within `window`. One more crash fails the generation. Default: 3.
+    pub max_restarts: usize,
+    /// Default: 60 seconds.
+    pub window: Duration,
+    /// The pause before the first restart, doubled for each further one. Default: 100 ms.
+    pub backoff: Duration,
+}
+
+impl Default for RestartPolicy {
+    fn default() -> Self {
+        Self {
+            max_restarts: 3,
+            window: Duration::from_secs(60),
+            backoff: Duration::from_millis(100),
+        }
+    }
+}
+
+macro_rules! display_as_in_json {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+display_as_in_json!(Status, Reason, Party, super::Source);

@@ -1,0 +1,163 @@
+//! What a spawn asks for, and what it gets.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Code, Result, Thinking, strings};
+
+/// The most bytes in one prompt or steering message.
+const MAX_PROMPT_BYTES: usize = 1 << 20;
+
+/// Work for a new subagent.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let task = subagent::Task::new("scout", "Where are retries configured?")
+///     .label("retries")
+///     .timeout(Duration::from_secs(60));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Task {
+    pub(crate) agent: String,
+    pub(crate) prompt: String,
+    pub(crate) label: Option<String>,
+    pub(crate) model: Option<String>,
+    pub(crate) thinking: Option<Thinking>,
+    pub(crate) cwd: Option<PathBuf>,
+    pub(crate) skills: Option<Vec<String>>,
+    pub(crate) timeout_ms: Option<u64>,
+    pub(crate) max_turns: Option<u32>,
+    pub(crate) key: Option<String>,
+    pub(crate) output: Option<serde_json::Value>,
+    /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
+    pub(crate) flat: bool,
+}
+
+impl Task {
+    /// A task for the agent of this name. The subagent sees `prompt` and nothing of its parent.
+    pub fn new(agent: impl Into<String>, prompt: impl Into<String>) -> Self {
+        Self {
+            agent: agent.into(),
+            prompt: prompt.into(),
+            ..Self::default()
+        }
+    }
+
+    /// A few words to show in lists. Default: the agent's name.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.label = Some(label.into());
+        self
+    }
+
+    /// Overrides the agent's model.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.model = Some(model.into());
+        self
+    }
+
+    /// Overrides the agent's thinking level.
+    pub fn thinking(mut self, thinking: Thinking) -> Self {
+        self.thinking = Some(thinking);
+        self
+    }
+
+    /// The working directory, inside the granted paths. Default: the parent's.
+    pub fn cwd(mut self, cwd: impl Into<PathBuf>) -> Self {
+        self.cwd = Some(cwd.into());
+        self
+    }
+
+    /// Uses these skills in place of the agent's.
+    pub fn skills(mut self, skills: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.skills = Some(strings(skills));
+        self
+    }
+
+    /// Lowers the session's limit on working time per generation.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout_ms = Some(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        self
+    }
+
+    /// Lowers the session's limit on turns per generation.
+    pub fn max_turns(mut self, max_turns: u32) -> Self {
+        self.max_turns = Some(max_turns);
+        self
+    }
+
+    /// Makes the spawn idempotent: while its record exists, the same key gives the same subagent.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.key = Some(key.into());
+        self
+    }
+
+    /// Requires an answer that is a valid `T`. Read it with [`Report::value`](crate::Report::value).
+    pub fn output<T: JsonSchema>(self) -> Self {
+        self.output_schema(schemars::schema_for!(T).into())
+    }
+
+    /// Requires an answer that matches this JSON Schema.
+    pub fn output_schema(mut self, schema: serde_json::Value) -> Self {
+        self.output = Some(schema);
+        self
+    }
+}
+
+/// Refuses text that cannot be a prompt or a steering message.
+pub(crate) fn check_prompt(what: &str, text: &str) -> Result<()> {
+    let problem = match text.len() {
+        bytes if bytes > MAX_PROMPT_BYTES => {
+            format!("is {bytes} bytes and the limit is 1 MiB: put the bulk in a file and name it")
+        }
+        _ if text.trim().is_empty() => "is blank: say what to do".into(),
+        _ => return Ok(()),
+    };
+    Err(Code::InvalidRequest.with(format!("the {what} {problem}")))
+}
+
+/// A subagent's effective configuration. It is fixed at the spawn, except that each follow-up
+/// cuts the tools to the session's grant again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Setup {
+    /// The agent that it was made from.
+    pub agent: Arc<str>,
+    /// `provider/id`.
+    pub model: Arc<str>,
+    /// Its thinking level.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thinking: Option<Thinking>,
+    /// The tools that it has. An entry that ends in `*` stands for a family, such as a server's.
+    pub tools: Vec<String>,
+    /// The tools that its agent asks for and the session does not grant.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub withheld_tools: Vec<String>,
+    /// The tools that its agent rules out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub disallowed_tools: Vec<String>,
+    /// Its working directory, relative to its parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cwd: Option<PathBuf>,
+    /// The skills in its system prompt.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skills: Vec<String>,
+    /// The agents that it may spawn. `None` allows any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agents: Option<Vec<String>>,
+    /// Its own limit on working time, which applies where it is below the session's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout_ms: Option<u64>,
+    /// Its own limit on turns, which applies where it is below the session's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_turns: Option<u32>,
+    /// The JSON Schema of its answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<serde_json::Value>,
+    /// Whether it works in a git worktree of its own.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub worktree: bool,
+}

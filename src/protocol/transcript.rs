@@ -1,0 +1,186 @@
+//! A history, and the entries that build it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Message, Part, ToolCall, ToolResult};
+
+const OUTCOME_UNKNOWN: &str = "The work was interrupted before this call had its result: outcome \
+    unknown. It was not run again. Check whether it took effect before you repeat it.";
+
+/// One step of a conversation: a line of a run's `events.jsonl`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub(crate) enum Entry {
+    System(Arc<str>),
+    /// A user message that sets the task.
+    Prompt(String),
+    Message(Arc<Message>),
+    ToolStart {
+        call_id: String,
+        tool: Arc<str>,
+    },
+    ToolResult(ToolResult),
+    /// The messages before `keep_from` give way to `summary`.
+    Compaction {
+        summary: String,
+        keep_from: usize,
+    },
+}
+
+/// A history that is valid by construction: whatever entries it is given, each tool call in
+/// `messages` has exactly one result, except for those of a last reply whose calls are still open.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Transcript {
+    pub system: Arc<str>,
+    /// Shared with the request in flight, and so never copied in the usual course of things.
+    messages: Arc<Vec<Arc<Message>>>,
+    /// The index of the latest prompt.
+    task: usize,
+    /// A place for the result of each call in the last message.
+    #[serde(skip)]
+    open: Vec<Option<ToolResult>>,
+}
+
+impl Transcript {
+    pub fn messages(&self) -> &Arc<Vec<Arc<Message>>> {
+        &self.messages
+    }
+
+    pub fn apply(&mut self, entry: Entry) {
+        match entry {
+            Entry::System(system) => self.system = system,
+            Entry::Prompt(prompt) => {
+                self.push(Message::User(prompt).into());
+                self.task = self.messages.len() - 1;
+            }
+            Entry::Message(message) => self.push(message),
+            Entry::ToolStart { .. } => {}
+            Entry::ToolResult(result) => self.answer(result),
+            Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
+        }
+    }
+
+    /// The calls that still lack a result, with their places in the reply.
+    pub fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall)> {
+        let parts = match self.messages.last().map(|message| &**message) {
+            Some(Message::Assistant(parts)) => parts.as_slice(),
+            _ => &[],
+        };
+        let calls = Part::calls_of(parts).zip(&self.open).enumerate();
+        calls.filter_map(|(index, (call, result))| result.is_none().then_some((index, call)))
+    }
+
+    /// The results that close the open calls when nobody is left to finish them.
+    pub fn unknown_outcomes(&self) -> Vec<Entry> {
+        let results = self.open_calls().map(|(_, call)| ToolResult {
+            call_id: call.id.clone(),
+            content: OUTCOME_UNKNOWN.into(),
+            is_error: true,
+        });
+        results.map(Entry::ToolResult).collect()
+    }
+
+    /// Gives every open call the result "outcome unknown".
+    pub fn close(&mut self) {
+        for entry in self.unknown_outcomes() {
+            self.apply(entry);
+        }
+    }
+
+    /// Whether a transcript that was read from outside holds what this type promises.
+    pub fn is_valid(&self) -> bool {
+        check_history(&self.messages).is_ok() && self.task < self.messages.len()
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.system.len() + self.messages.iter().map(|m| m.bytes()).sum::<usize>()
+    }
+
+    fn push(&mut self, message: Arc<Message>) {
+        self.close();
+        if let Message::Assistant(parts) = &*message {
+            self.open = Part::calls_of(parts).map(|_| None).collect();
+        }
+        Arc::make_mut(&mut self.messages).push(message);
+    }
+
+    fn answer(&mut self, result: ToolResult) {
+        let answered = self
+            .open_calls()
+            .find(|(_, call)| call.id == result.call_id);
+        let Some((index, _)) = answered else {
+            return;
+        };
+        self.open[index] = Some(result);
+        if self.open.iter().all(Option::is_some) {
+            let results = std::mem::take(&mut self.open).into_iter().flatten();
+            Arc::make_mut(&mut self.messages).push(Message::Results(results.collect()).into());
+        }
+    }
+
+    /// The first prompt and the latest one stay as they were written.
+    fn compact(&mut self, summary: String, keep_from: usize) {
+        self.close();
+        let keep_from = keep_from.min(self.messages.len());
+        let (old, recent) = self.messages.split_at(keep_from);
+        let mut messages: Vec<_> = old.first().into_iter().cloned().collect();
+        messages.extend(old.get(self.task).filter(|_| self.task > 0).cloned());
+        self.task = match self.task.checked_sub(keep_from) {
+            Some(among_recent) => messages.len() + 1 + among_recent,
+            None => messages.len() - 1,
+        };
+        messages.push(Message::User(summary).into());
+        messages.extend_from_slice(recent);
+        self.messages = messages.into();
+    }
+}
+
+impl Message {
+    /// Roughly its length.
+    pub(crate) fn bytes(&self) -> usize {
+        let of_part = |part: &Part| match part {
+            Part::Text(text) => text.len(),
+            Part::Call(call) => call.id.len() + call.name.len() + call.arguments.len(),
+            Part::Opaque(opaque) => opaque.json.len(),
+        };
+        match self {
+            Self::User(text) => text.len(),
+            Self::Assistant(parts) => parts.iter().map(of_part).sum(),
+            Self::Results(results) => results.iter().map(|result| result.content.len()).sum(),
+        }
+    }
+}
+
+/// Checks a history as a strict provider does, and says what is wrong with it.
+pub(crate) fn check_history(messages: &[Arc<Message>]) -> Result<(), String> {
+    if !matches!(messages.first().map(|m| &**m), Some(Message::User(_))) {
+        return Err("the history does not begin with a user message".into());
+    }
+    let mut ids = std::collections::HashSet::new();
+    let mut open: Vec<&str> = Vec::new();
+    for (index, message) in messages.iter().enumerate() {
+        let answered: Vec<_> = match &**message {
+            Message::Results(results) => results.iter().map(|r| r.call_id.as_str()).collect(),
+            _ => Vec::new(),
+        };
+        if answered != open {
+            return Err(format!(
+                "message {index} answers {answered:?}, not {open:?}"
+            ));
+        }
+        open = match &**message {
+            Message::Assistant(parts) => Part::calls_of(parts).map(|c| c.id.as_str()).collect(),
+            _ => Vec::new(),
+        };
+        if let Some(id) = open.iter().find(|id| id.is_empty() || !ids.insert(**id)) {
+            return Err(format!("the call id {id:?} is empty or repeated"));
+        }
+    }
+    match open.as_slice() {
+        [] => Ok(()),
+        _ => Err(format!("the calls {open:?} have no results")),
+    }
+}

@@ -1,0 +1,312 @@
+//! Decisions about what callers ask for.
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::{Record, Rules, Tree};
+use crate::protocol::{
+    Caller, Code, CompletionNotify, EventKind, Notice, NoticeKind, Party, Reason, Result, RunId,
+    SessionId, Setup, Start, SubagentId, check_prompt,
+    text::{head, some_of},
+};
+
+const MAX_PENDING_STEERS: usize = 32;
+/// A record keeps this much of its prompt. The whole is in the history.
+const PROMPT_PREVIEW_BYTES: usize = 400;
+
+/// How far down the tree an action reaches.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// The caller's whole subtree.
+    Look,
+    /// Its direct children.
+    Own,
+    /// Its direct children; for the user, everything.
+    Cancel,
+}
+
+/// What every new generation brings along.
+pub struct Followup<'a> {
+    pub session: &'a SessionId,
+    pub run: Uuid,
+    pub prompt: &'a str,
+    pub setup: Arc<Setup>,
+}
+
+pub struct NewSubagent<'a> {
+    pub label: &'a str,
+    pub key: Option<&'a str>,
+    /// A limit on records below the session's.
+    pub max_records: usize,
+    pub first: Followup<'a>,
+}
+
+impl Followup<'_> {
+    fn start(self, subagent: SubagentId, initiated_by: Party, payer: SubagentId) -> Box<Start> {
+        Box::new(Start {
+            run: RunId {
+                session: self.session.clone(),
+                subagent,
+                run: self.run,
+            },
+            initiated_by,
+            payer,
+            prompt: head(self.prompt, PROMPT_PREVIEW_BYTES).into(),
+            setup: self.setup,
+        })
+    }
+}
+
+impl Tree {
+    /// The record of `id`, if `caller` may have this `access` to it.
+    pub fn find(&self, caller: Caller, id: SubagentId, access: Access) -> Result<&Arc<Record>> {
+        let user = caller.party == Party::User;
+        let beneath = match (id, caller.id) {
+            (SubagentId::MAIN, _) => user,
+            (_, SubagentId::MAIN) => true,
+            _ => self.lineage(id).skip(1).any(|above| above == caller.id),
+        };
+        let Some(record) = self.get(id).filter(|_| beneath) else {
+            let usable = some_of(self.children.under(caller.id));
+            let message = format!("not one of your subagents; the ids that you can use: {usable}");
+            return Err(Code::NotFound.with(message));
+        };
+        if record.parent == caller.id || access == Access::Look || access == Access::Cancel && user
+        {
+            return Ok(record);
+        }
+        let parent = record.parent;
+        Err(Code::NotOwner.with(format!(
+            "{id} belongs to {parent}: you can inspect it or read its result, or ask {parent}"
+        )))
+    }
+
+    /// The record of `id`, if `caller` may resume it now.
+    pub fn resumable(&self, caller: Caller, id: SubagentId) -> Result<&Arc<Record>> {
+        let record = self.find(caller, id, Access::Own)?;
+        let by = record.latest.initiated_by;
+        if !record.latest.has_ended() {
+            Err(Code::Active.with(format!("{id} is still at work: steer it, or join it first")))
+        } else if !record.history.exists() {
+            let message = format!("the history of {id} is gone: spawn a new subagent");
+            Err(Code::NotResumable.with(message))
+        } else if !record.latest.receipts.contains(&by) {
+            let who = if by == caller.party {
+                "you"
+            } else {
+                &format!("the {by}")
+            };
+            let message = format!("{who} began the latest work of {id} and must join it first");
+            Err(Code::NotCollected.with(message))
+        } else {
+            Ok(record)
+        }
+    }
+
+    /// Those whose work a crash or a shutdown cut off, parents first.
+    pub fn cut_off(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.records().filter(|record| {
+            record.latest.reason().is_some_and(Reason::can_continue) && record.history.exists()
+        })
+    }
+
+    /// Refuses a caller whose own generation is ending or over, and gives the payer of its work.
+    fn payer_for(&self, caller: Caller, id: SubagentId) -> Result<SubagentId> {
+        let Some(generation) = caller.generation else {
+            return Ok(id);
+        };
+        match self.get(caller.id).map(|record| &record.latest) {
+            Some(own) if own.number == generation && own.goes_on() => Ok(own.payer),
+            _ => Err(Code::Closed.with("your own work is ending")),
+        }
+    }
+
+    /// What `party`, at the place of `parent`, has yet to hear.
+    pub(super) fn news_for(
+        &self,
+        parent: SubagentId,
+        party: Party,
+    ) -> impl Iterator<Item = (&Arc<Record>, &super::record::News)> {
+        let records = self.with_news.under(parent).map(|id| &self.records[&id]);
+        records.flat_map(move |record| {
+            let news = record.news.iter().filter(move |news| news.to == party);
+            news.map(move |news| (record, news))
+        })
+    }
+}
+
+impl Rules<'_> {
+    pub fn spawn(&mut self, caller: Caller, new: NewSubagent) -> Result<SubagentId> {
+        let id = self.tree.last_id.checked_add(1).map(SubagentId);
+        let id = id.ok_or_else(|| Code::Capacity.with("this session has used up its ids"))?;
+        let payer = self.tree.payer_for(caller, id)?;
+        check_prompt("prompt", new.first.prompt)?;
+        let max_depth = self.limits.max_depth;
+        if self.tree.lineage(caller.id).count() >= max_depth {
+            let message =
+                format!("the tree may be {max_depth} deep, and you are: do this yourself");
+            return Err(Code::Depth.with(message));
+        }
+        let max_records = self.limits.max_conversations.min(new.max_records);
+        if self.tree.len() >= max_records {
+            let ended = self
+                .tree
+                .children(caller.id)
+                .filter(|r| r.latest.has_ended());
+            return Err(Code::Capacity.with(format!(
+                "the session holds its limit of {max_records} subagents; of yours, these have \
+                 ended and can be removed: {}",
+                some_of(ended.map(|record| record.id))
+            )));
+        }
+        let spawned = EventKind::Spawned {
+            parent: caller.id,
+            label: head(new.label.trim(), 120).into(),
+            key: new.key.map(Arc::from),
+            start: new.first.start(id, caller.party, payer),
+        };
+        self.emit_for(id, 1, spawned);
+        Ok(id)
+    }
+
+    pub fn resume(&mut self, caller: Caller, id: SubagentId, next: Followup) -> Result<()> {
+        let payer = self.tree.payer_for(caller, id)?;
+        self.tree.resumable(caller, id)?;
+        check_prompt("prompt", next.prompt)?;
+        self.next_generation(id, false, next.start(id, caller.party, payer));
+        Ok(())
+    }
+
+    /// Gives the main agent a prompt. It needs no receipt and counts against no limit.
+    pub fn prompt_main(&mut self, next: Followup) -> Result<()> {
+        const MAIN: SubagentId = SubagentId::MAIN;
+        check_prompt("prompt", next.prompt)?;
+        let start = next.start(MAIN, Party::User, MAIN);
+        match self.tree.get(MAIN).map(|main| main.latest.has_ended()) {
+            Some(false) => return Err(Code::Active.with("the main agent is at work: steer it")),
+            Some(true) => self.next_generation(MAIN, false, start),
+            None => {
+                let spawned = EventKind::Spawned {
+                    parent: MAIN,
+                    label: "main".into(),
+                    key: None,
+                    start,
+                };
+                self.emit_for(MAIN, 1, spawned);
+            }
+        }
+        Ok(())
+    }
+
+    /// Carries on work that was [cut off](Tree::cut_off), unless its parent has moved on.
+    pub fn carry_on(&mut self, id: SubagentId, next: Followup) -> Result<()> {
+        let parent_works = |record: &Record| self.tree.records[&record.parent].latest.goes_on();
+        let record = self.tree.get(id).filter(|record| {
+            record.latest.has_ended() && (record.parent == SubagentId::MAIN || parent_works(record))
+        });
+        let moved_on = || Code::NotRunning.with(format!("the parent of {id} has moved on"));
+        let latest = &record.ok_or_else(moved_on)?.latest;
+        let mut start = next.start(id, latest.initiated_by, latest.payer);
+        start.prompt = latest.prompt.clone();
+        self.next_generation(id, true, start);
+        Ok(())
+    }
+
+    fn next_generation(&mut self, id: SubagentId, continued: bool, start: Box<Start>) {
+        let number = self.tree.records[&id].latest.number.saturating_add(1);
+        self.emit_for(id, number, EventKind::Resumed { continued, start });
+    }
+
+    pub fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<()> {
+        let latest = &self.tree.find(caller, id, Access::Own)?.latest;
+        check_prompt("message", message)?;
+        if latest.has_ended() {
+            Err(Code::NotRunning.with(format!("{id} has ended: join it, then resume it")))
+        } else if !latest.goes_on() {
+            Err(Code::Busy.with(format!("{id} is ending: join it, then resume it")))
+        } else if latest.steers.len() >= MAX_PENDING_STEERS {
+            let message = format!("{id} has {MAX_PENDING_STEERS} messages waiting: try later");
+            Err(Code::Busy.with(message))
+        } else {
+            let (by, message) = (caller.party, message.into());
+            self.emit(id, EventKind::Steered { by, message });
+            Ok(())
+        }
+    }
+
+    pub fn cancel(&mut self, caller: Caller, id: SubagentId) -> Result<()> {
+        self.tree.find(caller, id, Access::Cancel)?;
+        let failure = match caller.id {
+            SubagentId::MAIN => format!("cancelled by the {}", caller.party),
+            parent => format!("cancelled by {parent}"),
+        };
+        self.end(id, Reason::Requested.because(failure));
+        Ok(())
+    }
+
+    /// Sets the caller's receipt on a generation, if that has ended and is still the latest.
+    pub fn collect(&mut self, party: Party, run: &RunId) {
+        let Some(latest) = self.tree.get(run.subagent).map(|record| &record.latest) else {
+            return;
+        };
+        if latest.run == *run && latest.has_ended() && !latest.receipts.contains(&party) {
+            self.emit(run.subagent, EventKind::Collected { party });
+        }
+    }
+
+    /// Spares the caller the notice of an end that it has seen for itself.
+    pub fn make_aware(&mut self, caller: Caller, run: &RunId) {
+        let unheard = self.tree.get(run.subagent).is_some_and(|record| {
+            let (latest, mut news) = (&record.latest, record.news.iter());
+            (record.parent, &latest.run) == (caller.id, run)
+                && latest.has_ended()
+                && news.any(|news| (news.to, news.generation) == (caller.party, latest.number))
+        });
+        if unheard {
+            let party = caller.party;
+            self.emit(run.subagent, EventKind::Told { party });
+        }
+    }
+
+    /// Hands over the caller's pending notices, those of ends only if `finished`.
+    pub fn take_notices(&mut self, caller: Caller, finished: bool) -> Vec<Notice> {
+        let party = caller.party;
+        if party == Party::Model && self.limits.completion_notify == CompletionNotify::None {
+            return Vec::new();
+        }
+        let notices: Vec<_> = (self.tree.news_for(caller.id, party))
+            .filter(|(_, news)| finished || news.kind == NoticeKind::Activity)
+            .map(|(record, news)| Notice {
+                kind: news.kind,
+                subagent_id: record.id,
+                label: record.label.clone(),
+                generation: news.generation,
+                status: news.status.unwrap_or(record.latest.status()),
+            })
+            .collect();
+        for notice in &notices {
+            self.emit_for(
+                notice.subagent_id,
+                notice.generation,
+                EventKind::Told { party },
+            );
+        }
+        notices
+    }
+
+    /// Takes `id` and its subtree out of the session, and returns their records.
+    pub fn remove(&mut self, caller: Caller, id: SubagentId) -> Result<Vec<Arc<Record>>> {
+        let record = self.tree.find(caller, id, Access::Own)?;
+        if id == SubagentId::MAIN {
+            return Err(Code::InvalidRequest.with("the main agent cannot be removed"));
+        } else if !record.latest.has_ended() {
+            let message = format!("{id} is still at work: join or cancel it first");
+            return Err(Code::Active.with(message));
+        }
+        let subtree = [record].into_iter().chain(self.tree.descendants(id));
+        let removed = subtree.cloned().collect();
+        self.emit(id, EventKind::Removed);
+        Ok(removed)
+    }
+}

@@ -1,0 +1,269 @@
+//! The facts of one session.
+//!
+//! [`Rules`] turns a request into events, and [`Tree::apply`] is the only thing that changes a
+//! tree, both live and when a journal is replayed. The rules keep these true:
+//!
+//! 1. A generation gets one `Ending` and then one `Ended`.
+//! 2. When a generation is ending, so is everything that depends on it.
+//! 3. A generation ends only after everything that depends on it has.
+//! 4. A parent's id is lower than its children's.
+//! 5. A receipt is set only on an ended generation.
+
+mod calls;
+mod record;
+mod rules;
+#[cfg(test)]
+mod tests;
+mod turns;
+mod views;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter,
+    sync::Arc,
+};
+
+pub(crate) use calls::{Access, Followup, NewSubagent};
+pub(crate) use record::{Generation, History, Log, Record};
+pub(crate) use rules::Rules;
+use serde::{Deserialize, Serialize};
+pub(crate) use turns::AtAnswer;
+
+use super::{DEEPEST, Event, EventKind, SubagentId, Usage};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(into = "Stored", try_from = "Stored")]
+pub(crate) struct Tree {
+    seq: u64,
+    last_id: u32,
+    usage: Usage,
+    /// Shared, so that a snapshot copies no record. The main agent's is under `MAIN`.
+    records: BTreeMap<SubagentId, Arc<Record>>,
+    /// Indexes of `records`, so that no rule has to scan them.
+    children: Index,
+    active: Index,
+    with_news: Index,
+    keys: BTreeMap<Arc<str>, SubagentId>,
+}
+
+/// A set of (parent, child) pairs.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Index(BTreeSet<(SubagentId, SubagentId)>);
+
+impl Index {
+    fn set(&mut self, record: &Record, member: bool) {
+        let pair = (record.parent, record.id);
+        if member && record.id != SubagentId::MAIN {
+            self.0.insert(pair);
+        } else {
+            self.0.remove(&pair);
+        }
+    }
+
+    fn under(&self, parent: SubagentId) -> impl DoubleEndedIterator<Item = SubagentId> {
+        let all = (parent, SubagentId::MAIN)..=(parent, SubagentId(u32::MAX));
+        self.0.range(all).map(|&(_, child)| child)
+    }
+}
+
+impl Tree {
+    /// The number of the last event.
+    pub fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    /// Everything that the session has ever used.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    /// How many subagents are on record. The main agent is none.
+    pub fn len(&self) -> usize {
+        self.children.0.len()
+    }
+
+    pub fn get(&self, id: SubagentId) -> Option<&Arc<Record>> {
+        self.records.get(&id)
+    }
+
+    /// Every record, parents before their children.
+    pub fn records(&self) -> impl DoubleEndedIterator<Item = &Arc<Record>> {
+        self.records.values()
+    }
+
+    pub fn children(&self, id: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
+        self.children.under(id).map(|child| &self.records[&child])
+    }
+
+    pub fn active_children(&self, id: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
+        self.active.under(id).map(|child| &self.records[&child])
+    }
+
+    /// The active children that must end before `id` can. Those of the main agent are only the
+    /// ones that it began: other top-level work is the user's or the host's.
+    pub fn dependents(&self, id: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
+        self.active_children(id)
+            .filter(move |child| id != SubagentId::MAIN || child.latest.payer == id)
+    }
+
+    /// Everything beneath `id`, depth first.
+    pub fn descendants(&self, id: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
+        let mut stack: Vec<_> = self.children.under(id).rev().collect();
+        iter::from_fn(move || {
+            let next = stack.pop()?;
+            stack.extend(self.children.under(next).rev());
+            Some(&self.records[&next])
+        })
+    }
+
+    /// `id` and the subagents above it, nearest first. Its length is the depth of `id`.
+    pub fn lineage(&self, id: SubagentId) -> impl Iterator<Item = SubagentId> {
+        iter::successors(Some(id), |id| Some(self.get(*id)?.parent))
+            .take_while(|id| *id != SubagentId::MAIN)
+    }
+
+    pub fn keyed(&self, key: &str) -> Option<SubagentId> {
+        self.keys.get(key).copied()
+    }
+
+    /// Takes over the records of `other`. Events, ids and usage go on counting from here.
+    pub fn restore(&mut self, other: Self) {
+        *self = Self {
+            seq: self.seq,
+            last_id: self.last_id.max(other.last_id),
+            usage: self.usage,
+            ..other
+        };
+    }
+
+    /// Whether `event` can come next. The rules make no other kind, but a journal may be damaged.
+    pub fn admits(&self, event: &Event) -> bool {
+        let id = event.subagent_id;
+        let fits = match &event.kind {
+            EventKind::Spawned { parent, .. } => self.has_room_for(id, *parent),
+            EventKind::Restored => true,
+            _ => self.records.contains_key(&id),
+        };
+        fits && event.seq == self.seq + 1
+    }
+
+    fn has_room_for(&self, id: SubagentId, parent: SubagentId) -> bool {
+        let placed = parent == SubagentId::MAIN || (parent < id && self.get(parent).is_some());
+        placed && self.get(id).is_none() && self.lineage(parent).count() < DEEPEST
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        self.seq = event.seq;
+        let id = event.subagent_id;
+        match &event.kind {
+            EventKind::Spawned {
+                parent,
+                label,
+                key,
+                start,
+            } => return self.insert(Record::new(event, *parent, label, key, start).into()),
+            EventKind::Removed => return self.remove(id),
+            EventKind::Restored => return,
+            EventKind::Requested { .. } => self.charge(id, 1, Usage::default()),
+            EventKind::Used { usage } => self.charge(id, 0, *usage),
+            _ => {}
+        }
+        let Some(record) = self.records.get_mut(&id).map(Arc::make_mut) else {
+            return;
+        };
+        let before = (record.latest.has_ended(), record.news.is_empty());
+        record.apply(event);
+        if before != (record.latest.has_ended(), record.news.is_empty()) {
+            self.active.set(record, !record.latest.has_ended());
+            self.with_news.set(record, !record.news.is_empty());
+        }
+    }
+
+    fn insert(&mut self, record: Arc<Record>) {
+        self.last_id = self.last_id.max(record.id.0);
+        self.children.set(&record, true);
+        self.active.set(&record, !record.latest.has_ended());
+        self.with_news.set(&record, !record.news.is_empty());
+        self.keys.extend(record.key.clone().zip(Some(record.id)));
+        self.records.insert(record.id, record);
+    }
+
+    fn remove(&mut self, id: SubagentId) {
+        let beneath: Vec<_> = self.descendants(id).map(|record| record.id).collect();
+        for id in beneath.into_iter().chain([id]) {
+            let Some(record) = self.records.remove(&id) else {
+                continue;
+            };
+            for index in [&mut self.children, &mut self.active, &mut self.with_news] {
+                index.set(&record, false);
+            }
+            if let Some(key) = &record.key {
+                self.keys.remove(key);
+            }
+        }
+    }
+
+    fn charge(&mut self, id: SubagentId, requests: u64, usage: Usage) {
+        self.usage += usage;
+        let Some(payer) = self.get(id).map(|record| record.latest.payer) else {
+            return;
+        };
+        let mut next = Some(id);
+        while let Some(record) = next.and_then(|id| self.records.get_mut(&id)) {
+            let record = Arc::make_mut(record);
+            record.subtree_usage += usage;
+            if record.id == payer {
+                let spent = &mut record.latest.spent;
+                spent.requests += requests;
+                spent.tokens = spent.tokens.saturating_add(usage.tokens());
+                spent.cost += usage.cost;
+            }
+            next = Some(record.parent).filter(|parent| *parent != record.id);
+        }
+    }
+}
+
+/// A tree without its indexes.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    seq: u64,
+    last_id: u32,
+    usage: Usage,
+    records: Vec<Arc<Record>>,
+}
+
+impl From<Tree> for Stored {
+    fn from(tree: Tree) -> Self {
+        Self {
+            seq: tree.seq,
+            last_id: tree.last_id,
+            usage: tree.usage,
+            records: tree.records.into_values().collect(),
+        }
+    }
+}
+
+impl TryFrom<Stored> for Tree {
+    type Error = String;
+
+    fn try_from(stored: Stored) -> Result<Self, String> {
+        let mut tree = Self {
+            seq: stored.seq,
+            last_id: stored.last_id,
+            usage: stored.usage,
+            ..Self::default()
+        };
+        for record in stored.records {
+            let outcome = record.latest.outcome.as_ref();
+            let ended_well = outcome.is_some_and(|outcome| outcome.status.has_ended());
+            if !tree.has_room_for(record.id, record.parent) {
+                return Err(format!("{} has no place in the tree", record.id));
+            } else if record.latest.has_ended() && !ended_well {
+                return Err(format!("{} has ended without an end state", record.id));
+            }
+            tree.insert(record);
+        }
+        Ok(tree)
+    }
+}

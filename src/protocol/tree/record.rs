@@ -1,0 +1,390 @@
+//! What a session knows of one subagent, and how each event changes it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{
+    Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, RunId, Saved, Setup, Start, Status,
+    SubagentId, Timestamp, Usage, Worktree, text,
+};
+
+/// How many earlier generations and delivered steering messages a record remembers.
+const REMEMBERED: usize = 5;
+/// How much of each.
+const REMEMBERED_BYTES: usize = 80;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub id: SubagentId,
+    pub parent: SubagentId,
+    pub label: Arc<str>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Arc<str>>,
+    pub setup: Arc<Setup>,
+    /// What a follow-up continues from. While a generation is active, what that one began with.
+    pub history: History,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worktree: Option<Box<Worktree>>,
+    /// Over all its generations and everything that was ever beneath it.
+    pub subtree_usage: Usage,
+    pub latest: Generation,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Past>,
+    /// What its parent has yet to hear of it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub news: Vec<News>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Generation {
+    pub number: u32,
+    pub run: RunId,
+    pub initiated_by: Party,
+    pub payer: SubagentId,
+    pub prompt: Arc<str>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Timestamp>,
+    pub last_activity_at: Timestamp,
+    /// Set from the moment that it is ending.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preview: Option<Arc<str>>,
+    pub output_bytes: usize,
+    /// The last event that vouches for a line of its log. See [`Log::upto`].
+    pub committed: u64,
+    pub turns: u32,
+    pub tool_calls: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_tool: Option<Arc<str>>,
+    pub restarts: u32,
+    pub usage: Usage,
+    /// What has been drawn on its budget, if it is its own payer.
+    pub spent: Spent,
+    /// Accepted steering messages that have not entered the history.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steers: Vec<Arc<str>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub delivered: Vec<String>,
+    /// Its parent's model will hear of its end.
+    pub subscribed: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub receipts: Vec<Party>,
+    /// Matters only while it is active, and no generation stays active through a reopening.
+    #[serde(skip)]
+    pub live: Live,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Live {
+    pub worked_ms: u64,
+    pub working_since: Option<Timestamp>,
+    pub restarted_at: Vec<Timestamp>,
+    pub steers_accepted: u32,
+    pub warned: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spent {
+    pub requests: u64,
+    pub tokens: u64,
+    pub cost: f64,
+}
+
+/// A pending notice.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct News {
+    pub to: Party,
+    pub kind: NoticeKind,
+    pub generation: u32,
+    /// `None` for activity, which reports the status at the time of delivery.
+    pub status: Option<Status>,
+    pub at: Timestamp,
+}
+
+/// Where a history is: a checkpoint, then the logs of any runs that were cut off after it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<RunId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub logs: Vec<Log>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Log {
+    pub run: RunId,
+    /// A line that carries a steering message, a notice or a receipt names its event, and counts
+    /// only if the journal got that far. So the two files agree wherever the process died.
+    pub upto: u64,
+}
+
+impl History {
+    pub fn exists(&self) -> bool {
+        self.runs().next().is_some()
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = &RunId> {
+        let logs = self.logs.iter().map(|log| &log.run);
+        self.checkpoint.iter().chain(logs)
+    }
+}
+
+impl Generation {
+    fn new(number: u32, start: &Start, at: Timestamp) -> Self {
+        Self {
+            number,
+            run: start.run.clone(),
+            initiated_by: start.initiated_by,
+            payer: start.payer,
+            prompt: start.prompt.clone(),
+            started_at: None,
+            finished_at: None,
+            last_activity_at: at,
+            outcome: None,
+            preview: None,
+            output_bytes: 0,
+            committed: 0,
+            turns: 0,
+            tool_calls: 0,
+            last_tool: None,
+            restarts: 0,
+            usage: Usage::default(),
+            spent: Spent::default(),
+            steers: Vec::new(),
+            delivered: Vec::new(),
+            subscribed: start.initiated_by == Party::Model,
+            receipts: Vec::new(),
+            live: Live::default(),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.finished_at.is_some()
+    }
+
+    /// Whether it may still start things: it is neither ending nor ended.
+    pub fn goes_on(&self) -> bool {
+        self.outcome.is_none()
+    }
+
+    /// Its outcome, once that is final.
+    pub fn end(&self) -> Option<&Outcome> {
+        self.outcome.as_ref().filter(|_| self.has_ended())
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        self.end()?.reason
+    }
+
+    pub fn status(&self) -> Status {
+        match (self.end(), self.started_at) {
+            (Some(outcome), _) => outcome.status,
+            (None, Some(_)) => Status::Running,
+            (None, None) => Status::Queued,
+        }
+    }
+
+    pub fn worked_ms(&self, now: Timestamp) -> u64 {
+        let since = self.live.working_since;
+        self.live.worked_ms + since.map_or(0, |since| now.saturating_sub(since))
+    }
+}
+
+impl Record {
+    pub fn new(
+        event: &Event,
+        parent: SubagentId,
+        label: &Arc<str>,
+        key: &Option<Arc<str>>,
+        start: &Start,
+    ) -> Self {
+        let mut record = Self {
+            id: event.subagent_id,
+            parent,
+            label: label.clone(),
+            key: key.clone(),
+            setup: start.setup.clone(),
+            history: History::default(),
+            worktree: None,
+            subtree_usage: Usage::default(),
+            latest: Generation::new(event.generation, start, event.at),
+            earlier: Vec::new(),
+            news: Vec::new(),
+        };
+        record.announce_start(event.at);
+        record
+    }
+
+    /// The runs whose files it needs: its latest output and its history.
+    pub fn runs(&self) -> impl Iterator<Item = &RunId> {
+        self.history.runs().chain([&self.latest.run])
+    }
+
+    pub fn is_top_level(&self) -> bool {
+        self.parent == SubagentId::MAIN && self.id != SubagentId::MAIN
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        let (at, latest) = (event.at, &mut self.latest);
+        if latest.goes_on() && !matches!(event.kind, EventKind::Ending { .. }) {
+            latest.last_activity_at = at;
+        }
+        match &event.kind {
+            EventKind::Resumed { continued, start } => self.resume(event, start, *continued),
+            EventKind::Working => {
+                latest.started_at.get_or_insert(at);
+                latest.live.working_since = Some(at);
+            }
+            EventKind::Waiting => {
+                latest.live.worked_ms = latest.worked_ms(at);
+                latest.live.working_since = None;
+            }
+            EventKind::Worktree { worktree } => self.worktree.clone_from(worktree),
+            EventKind::Requested { turn } => latest.turns += u32::from(*turn),
+            EventKind::Warned => latest.live.warned = true,
+            EventKind::Used { usage } => latest.usage += *usage,
+            EventKind::Said { preview, bytes } => {
+                latest.preview = Some(preview.clone());
+                latest.output_bytes = *bytes;
+            }
+            EventKind::ToolStarted { tool, .. } => {
+                latest.tool_calls += 1;
+                latest.last_tool = Some(tool.clone());
+            }
+            EventKind::ToolFinished { .. } => latest.committed = event.seq,
+            EventKind::Steered { by, message } => {
+                latest.steers.push(message.clone());
+                latest.live.steers_accepted += 1;
+                if *by == Party::Model {
+                    latest.subscribed = true;
+                    self.news.retain(|news| news.kind != NoticeKind::Activity);
+                }
+            }
+            EventKind::Delivered => {
+                latest.committed = event.seq;
+                for message in std::mem::take(&mut latest.steers) {
+                    let start = text::head(&message, REMEMBERED_BYTES);
+                    remember(&mut latest.delivered, start.into());
+                }
+            }
+            EventKind::Returned { messages, upto } => {
+                latest.committed = *upto;
+                latest
+                    .delivered
+                    .truncate(latest.delivered.len().saturating_sub(messages.len()));
+                latest.steers.splice(..0, messages.iter().cloned());
+            }
+            EventKind::Restarted { .. } => {
+                latest.restarts += 1;
+                latest.live.restarted_at.push(at);
+            }
+            EventKind::Ending { outcome } => latest.outcome = Some(outcome.clone()),
+            EventKind::Ended { outcome, history } => self.end(outcome, *history, at),
+            EventKind::Reopened => latest.outcome = Some(interrupted()),
+            EventKind::HistoryLost => self.history = History::default(),
+            EventKind::Told { party } => self.clear_news(*party, event.generation),
+            EventKind::Collected { party } => {
+                latest.receipts.push(*party);
+                self.clear_news(*party, event.generation);
+            }
+            EventKind::Spawned { .. }
+            | EventKind::Compacted
+            | EventKind::Removed
+            | EventKind::Restored => {}
+        }
+    }
+
+    fn resume(&mut self, event: &Event, start: &Start, continued: bool) {
+        let next = Generation::new(event.generation, start, event.at);
+        let last = std::mem::replace(&mut self.latest, next);
+        self.setup = start.setup.clone();
+        let past = Past {
+            generation: last.number,
+            initiated_by: last.initiated_by,
+            prompt: text::head(&last.prompt, REMEMBERED_BYTES).into(),
+            status: last.status(),
+            reason: last.reason(),
+        };
+        remember(&mut self.earlier, past);
+        // Whoever resumes has no use for news of the generation that it replaces.
+        self.news.retain(|news| {
+            let superseded = continued || news.to == Party::User || news.to == start.initiated_by;
+            news.kind == NoticeKind::Finished && !superseded
+        });
+        if continued {
+            self.latest.subscribed = last.subscribed;
+            self.latest.spent = last.spent;
+        }
+        self.announce_start(event.at);
+    }
+
+    fn announce_start(&mut self, at: Timestamp) {
+        if self.is_top_level() && !self.latest.subscribed {
+            self.announce(Party::Model, NoticeKind::Activity, None, at);
+        }
+    }
+
+    fn end(&mut self, outcome: &Outcome, saved: Saved, at: Timestamp) {
+        let latest = &mut self.latest;
+        // Nobody knows when an interrupted generation died, and the time offline is not its own.
+        let offline = outcome.reason == Some(Reason::Interrupted);
+        latest.finished_at = Some(if offline { latest.last_activity_at } else { at });
+        latest.outcome = Some(outcome.clone());
+        latest.live = Live::default();
+        match saved {
+            Saved::Checkpoint => {
+                self.history = History {
+                    checkpoint: Some(latest.run.clone()),
+                    logs: Vec::new(),
+                };
+            }
+            Saved::Log => self.history.logs.push(Log {
+                run: latest.run.clone(),
+                upto: latest.committed,
+            }),
+            Saved::Unchanged => {}
+            Saved::Lost => self.history = History::default(),
+        }
+
+        let status = Some(outcome.status);
+        if self.latest.subscribed && self.id != SubagentId::MAIN {
+            self.announce(Party::Model, NoticeKind::Finished, status, at);
+        }
+        if self.is_top_level() && outcome.status != Status::Cancelled {
+            self.announce(Party::User, NoticeKind::Finished, status, at);
+        }
+    }
+
+    fn announce(&mut self, to: Party, kind: NoticeKind, status: Option<Status>, at: Timestamp) {
+        self.news.reserve_exact(1);
+        self.news.push(News {
+            to,
+            kind,
+            generation: self.latest.number,
+            status,
+            at,
+        });
+    }
+
+    fn clear_news(&mut self, party: Party, generation: u32) {
+        self.news
+            .retain(|news| (news.to, news.generation) != (party, generation));
+    }
+}
+
+pub fn interrupted() -> Outcome {
+    Reason::Interrupted.because("its supervisor went away before it had ended")
+}
+
+fn remember<T>(recent: &mut Vec<T>, item: T) {
+    if recent.len() >= REMEMBERED {
+        recent.remove(0);
+    }
+    recent.push(item);
+}

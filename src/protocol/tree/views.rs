@@ -1,0 +1,149 @@
+//! Records as callers see them.
+
+use std::path::{Path, PathBuf};
+
+use super::{Record, Tree};
+use crate::protocol::{
+    Activity, Caller, Hint, Info, Inspection, Limits, Party, Phase, Steering, SubagentId,
+    Timestamp, text,
+};
+
+impl Record {
+    /// What `caller` sees of this record. `storage` is the archive's folder.
+    pub fn info(
+        &self,
+        depth: usize,
+        caller: Caller,
+        now: Timestamp,
+        storage: Option<&Path>,
+    ) -> Info {
+        let latest = &self.latest;
+        let ended = latest.has_ended();
+        let until = latest.finished_at.unwrap_or(now);
+        Info {
+            id: self.id,
+            parent: self.parent,
+            depth,
+            label: self.label.clone(),
+            setup: self.setup.clone(),
+            generation: latest.number,
+            run: latest.run.clone(),
+            initiated_by: latest.initiated_by,
+            prompt: latest.prompt.clone(),
+            status: latest.status(),
+            phase: self.phase(),
+            reason: latest.reason(),
+            failure: latest.end().and_then(|outcome| outcome.failure.clone()),
+            collected: self.collected_by(caller),
+            resumable: ended && self.history.exists(),
+            hints: self.hints(caller),
+            undelivered: if ended {
+                latest.steers.clone()
+            } else {
+                Vec::new()
+            },
+            preview: latest.preview.clone(),
+            output_bytes: latest.output_bytes,
+            activity: Activity {
+                started_at: latest.started_at,
+                finished_at: latest.finished_at,
+                last_activity_at: latest.last_activity_at,
+                elapsed_ms: latest.started_at.map_or(0, |at| until.saturating_sub(at)),
+                model_turns: latest.turns,
+                tool_calls: latest.tool_calls,
+                last_tool: latest.last_tool.clone(),
+                queued_messages: if ended { 0 } else { latest.steers.len() },
+                restarts: latest.restarts,
+                usage: latest.usage,
+            },
+            worktree: self.worktree.as_deref().cloned(),
+            archive_dir: storage.map(|storage| storage.join(latest.run.to_string())),
+        }
+    }
+
+    /// The model's receipt is the parent's, which is not the model further up.
+    pub fn collected_by(&self, caller: Caller) -> bool {
+        let own = caller.id == self.parent || caller.party == Party::User;
+        own && self.latest.receipts.contains(&caller.party)
+    }
+
+    fn phase(&self) -> Phase {
+        let latest = &self.latest;
+        match (latest.started_at, latest.live.working_since) {
+            _ if latest.has_ended() => Phase::Ended,
+            _ if !latest.goes_on() => Phase::Ending,
+            (None, _) => Phase::Queued,
+            (Some(_), None) => Phase::Waiting,
+            (Some(_), Some(_)) => Phase::Working,
+        }
+    }
+
+    fn hints(&self, caller: Caller) -> Vec<Hint> {
+        let latest = &self.latest;
+        let (owns, ended) = (caller.id == self.parent, latest.has_ended());
+        let released = latest.receipts.contains(&latest.initiated_by) && self.history.exists();
+        let hints = [
+            (Hint::Resume, owns && released),
+            (Hint::Steer, owns && latest.goes_on()),
+            (
+                Hint::Cancel,
+                !ended && (owns || caller.party == Party::User),
+            ),
+            (Hint::Inspect, true),
+            (Hint::Join, owns && !self.collected_by(caller)),
+            (Hint::Remove, owns && ended && self.id != SubagentId::MAIN),
+        ];
+        let sensible = hints.into_iter().filter(|(_, sensible)| *sensible);
+        sensible.map(|(hint, _)| hint).collect()
+    }
+}
+
+impl Tree {
+    /// The working directory of `id`, as its spawn and those above it asked for it.
+    pub fn cwd(&self, id: SubagentId, workspace: &Path) -> PathBuf {
+        let lineage: Vec<_> = self.lineage(id).collect();
+        let steps = lineage
+            .iter()
+            .rev()
+            .flat_map(|id| &self.records[id].setup.cwd);
+        steps.fold(workspace.into(), |cwd, step| cwd.join(step))
+    }
+
+    /// The closer look at `record` that the facts allow. An active one has more to show.
+    pub fn inspection(
+        &self,
+        record: &Record,
+        info: Info,
+        limits: &Limits,
+        workspace: &Path,
+    ) -> Inspection {
+        let latest = &record.latest;
+        let waiting = if latest.has_ended() {
+            "undelivered"
+        } else {
+            "pending"
+        };
+        let delivered = latest.delivered.iter().map(|text| (&**text, "delivered"));
+        let steering = delivered.chain(latest.steers.iter().map(|text| (&**text, waiting)));
+        Inspection {
+            info,
+            cwd: self.cwd(record.id, workspace),
+            timeout_ms: record.timeout_ms(limits),
+            max_turns: record.max_turns(limits),
+            latest_text: latest.preview.as_deref().map(String::from),
+            last_tools: latest
+                .last_tool
+                .iter()
+                .map(|tool| tool.to_string())
+                .collect(),
+            steering: steering
+                .map(|(message, state)| Steering {
+                    message: text::head(message, 80).into(),
+                    state,
+                })
+                .collect(),
+            history: record.earlier.clone(),
+            subtree_usage: record.subtree_usage,
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The JSON of the two delegation tools: reading calls and shaping replies.
+
+mod fields;
+pub mod flat;
+pub mod full;
+mod size;
+
+pub use fields::Target;
+pub use size::{PAGE_BYTES, fit, page, shares};
+
+use serde_json::{Map, Value};
+
+/// An object of the pairs whose value is not `null`.
+fn present<const N: usize>(pairs: [(&str, Value); N]) -> Map<String, Value> {
+    let pairs = pairs.into_iter().filter(|(_, value)| !value.is_null());
+    pairs.map(|(key, value)| (key.into(), value)).collect()
+}
+
+/// `null` for an empty list, so that [`present`] leaves it out.
+fn unless_empty<T: serde::Serialize>(items: &[T]) -> Value {
+    serde_json::json!(Some(items).filter(|items| !items.is_empty()))
+}
+
+/// The start of each undelivered message: 32 whole ones could be 32 MiB.
+fn undelivered(info: &super::Info) -> Value {
+    let starts = info
+        .undelivered
+        .iter()
+        .map(|text| super::text::head(text, 200));
+    unless_empty(&starts.collect::<Vec<_>>())
+}
+
+/// Where the output goes on after the `shown` bytes of it, unless that is its end.
+fn next_offset(info: &super::Info, shown: usize) -> Value {
+    serde_json::json!(Some(shown).filter(|shown| *shown < info.output_bytes))
+}
+
+/// One page of an output.
+fn result_page(info: &super::Info, offset: usize, text: &str) -> Map<String, Value> {
+    present([
+        ("text", text.into()),
+        ("offset", offset.into()),
+        ("nextOffset", next_offset(info, offset + text.len())),
+        ("totalBytes", info.output_bytes.into()),
+    ])
+}

@@ -1,0 +1,202 @@
+//! Reading and cleaning an archive without opening any session.
+
+use std::{fs, io, path::PathBuf, sync::Arc, time::SystemTime};
+
+use super::{
+    Cleanup, Lease, Pruned, Retention,
+    files::{self, archive_error},
+    journal, lock, retention, run,
+};
+use crate::protocol::{
+    Access, Caller, Code, Info, Limits, Log, Message, Party, Record, Result, Rules, Saved,
+    SessionId, Snapshot, SubagentId, Usage,
+};
+
+/// A storage folder, for looking at sessions whether or not a process is running them.
+///
+/// Every method blocks on the disk.
+#[derive(Clone, Debug)]
+pub struct Archive {
+    storage: PathBuf,
+}
+
+/// A session in an [`Archive`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SessionEntry {
+    /// Its id.
+    pub id: SessionId,
+    /// When its journal was last written.
+    pub modified: SystemTime,
+}
+
+/// A session as its journal stood when it was read.
+#[derive(Debug)]
+pub struct ArchivedSession {
+    storage: PathBuf,
+    state: Snapshot,
+    open: bool,
+}
+
+impl Archive {
+    /// The archive in this folder, which need not exist.
+    pub fn new(storage: impl Into<PathBuf>) -> Self {
+        Self {
+            storage: storage.into(),
+        }
+    }
+
+    /// The sessions, latest first.
+    pub fn sessions(&self) -> Vec<SessionEntry> {
+        let entry = |folder: PathBuf| {
+            let modified = fs::symlink_metadata(folder.join(journal::FILE))
+                .ok()?
+                .modified()
+                .ok()?;
+            let id = folder.file_name()?.to_str()?.parse().ok()?;
+            Some(SessionEntry { id, modified })
+        };
+        let mut sessions: Vec<_> = files::folders(&self.storage).filter_map(entry).collect();
+        sessions.sort_by_key(|session| std::cmp::Reverse(session.modified));
+        sessions
+    }
+
+    /// Reads a session's journal. If no process has it open, its active work shows as interrupted.
+    pub fn session(&self, id: &SessionId) -> Result<ArchivedSession> {
+        let folder = self.folder(id)?;
+        let open = lock::has_writer(&folder);
+        let mut state = journal::replay(&folder).map_err(archive_error)?.state;
+        if !open {
+            let (tree, limits, events) = (&mut state.tree, &Limits::default(), &mut Vec::new());
+            Rules {
+                tree,
+                limits,
+                now: 0,
+                events,
+            }
+            .interrupt(Saved::Log);
+        }
+        let storage = self.storage.clone();
+        Ok(ArchivedSession {
+            storage,
+            state,
+            open,
+        })
+    }
+
+    /// Deletes now what `retention` allows. Open sessions are left alone.
+    pub fn prune(&self, retention: Retention) -> Pruned {
+        let cleanup = Cleanup {
+            storage: &self.storage,
+            retention,
+            needed_by: &|_| None,
+            stopped: &|| false,
+        };
+        cleanup.run()
+    }
+
+    /// Deletes a session's journal and runs. Worktrees stay.
+    ///
+    /// # Errors
+    /// [`Code::Locked`] while the session, or one that refers to its runs, is open.
+    pub fn delete_session(&self, id: &SessionId) -> Result<()> {
+        let folder = self.folder(id)?;
+        match Lease::clean(&folder).map_err(archive_error)? {
+            Some(_hold) if !lock::has_writer(&folder) => {
+                retention::delete_session(&folder).map_err(archive_error)
+            }
+            _ => Err(Code::Locked.with(format!("the session {id} is in use"))),
+        }
+    }
+
+    fn folder(&self, id: &SessionId) -> Result<PathBuf> {
+        let folder = self.storage.join(id.as_str());
+        files::check_folder(&folder).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                Code::NotFound.with(format!("{} has no session {id}", self.storage.display()))
+            }
+            _ => archive_error(error),
+        })?;
+        Ok(folder)
+    }
+}
+
+impl ArchivedSession {
+    /// Whether a process had it open.
+    pub fn is_open(&self) -> bool {
+        self.open
+    }
+
+    /// Everything that it has ever used.
+    pub fn usage(&self) -> Usage {
+        self.state.tree.usage()
+    }
+
+    /// The main agent if there is one, and then every subagent, depth first.
+    pub fn tree(&self) -> Vec<Info> {
+        let tree = &self.state.tree;
+        let records = tree
+            .get(SubagentId::MAIN)
+            .into_iter()
+            .chain(tree.descendants(SubagentId::MAIN));
+        records.map(|record| self.info(record)).collect()
+    }
+
+    /// The whole output of a subagent's latest generation.
+    pub fn output(&self, id: SubagentId) -> Result<Option<String>> {
+        let info = self.info(self.record(id)?);
+        let inline = self
+            .state
+            .inline
+            .get(&info.run.run)
+            .and_then(|run| run.output.clone());
+        match inline.or(info.preview.clone()) {
+            None => Ok(None),
+            Some(text) if text.len() == info.output_bytes => Ok(Some(text.to_string())),
+            Some(_) => {
+                let bytes =
+                    run::output(&self.storage, &info, 0, usize::MAX).map_err(archive_error)?;
+                Ok(Some(String::from_utf8_lossy(&bytes).into()))
+            }
+        }
+    }
+
+    /// A subagent's conversation, up to now if it is at work.
+    pub fn transcript(&self, id: SubagentId) -> Result<Vec<Arc<Message>>> {
+        let record = self.record(id)?;
+        let mut history = record.history.clone();
+        if !record.latest.has_ended() {
+            let run = record.latest.run.clone();
+            history.logs.push(Log {
+                run,
+                upto: u64::MAX,
+            });
+        }
+        let inline = history
+            .checkpoint
+            .as_ref()
+            .and_then(|id| self.state.inline.get(&id.run));
+        let inline = inline.and_then(|run| run.checkpoint.clone());
+        let transcript = run::read(Some(&self.storage), inline, &history).map_err(archive_error)?;
+        Ok(transcript.messages().to_vec())
+    }
+
+    fn record(&self, id: SubagentId) -> Result<&Arc<Record>> {
+        self.state
+            .tree
+            .find(Caller::outside(Party::User), id, Access::Look)
+    }
+
+    fn info(&self, record: &Record) -> Info {
+        let (depth, user) = (
+            self.state.tree.lineage(record.id).count(),
+            Caller::outside(Party::User),
+        );
+        record.info(
+            depth,
+            user,
+            record.latest.last_activity_at,
+            Some(&self.storage),
+        )
+    }
+}

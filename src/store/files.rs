@@ -1,0 +1,128 @@
+//! File operations that are private to the user and follow no link.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, Read},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::protocol::{Code, Error, Result};
+
+/// Adds the path to an I/O error, which otherwise names none.
+pub trait At<T> {
+    fn at(self, path: &Path) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for std::result::Result<T, E> {
+    fn at(self, path: &Path) -> io::Result<T> {
+        self.map_err(|error| {
+            let error = error.into();
+            match path.is_symlink() {
+                true => is_link(path),
+                false => io::Error::new(error.kind(), format!("{}: {error}", path.display())),
+            }
+        })
+    }
+}
+
+pub fn archive_error(error: io::Error) -> Error {
+    Code::Archive.with(error.to_string())
+}
+
+fn is_link(path: &Path) -> io::Error {
+    io::Error::other(format!(
+        "{} is a link, and the archive follows none",
+        path.display()
+    ))
+}
+
+/// Creates the storage folder, which may itself lie behind links, and gives its real path.
+pub fn create_storage(path: &Path) -> Result<PathBuf> {
+    let created = DirBuilder::new().mode(0o700).recursive(true).create(path);
+    let real = created
+        .and_then(|()| path.canonicalize())
+        .at(path)
+        .map_err(archive_error)?;
+    // Its paths go into JSON and into prompts.
+    match real.to_str() {
+        Some(_) => Ok(real),
+        None => Err(Code::Archive.with(format!("the path {} is not UTF-8", real.display()))),
+    }
+}
+
+/// Creates a folder unless it exists.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => check_folder(path),
+        created => created.at(path),
+    }
+}
+
+pub fn check_folder(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path).at(path)?.is_dir() {
+        true => Ok(()),
+        false => Err(io::ErrorKind::NotADirectory).at(path),
+    }
+}
+
+pub fn open(path: &Path, flags: OFlags) -> io::Result<File> {
+    // Without NONBLOCK, a FIFO in place of a file would stop the archivist for good.
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)
+        .at(path)
+        .map(File::from)
+}
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path, OFlags::RDONLY)?
+        .read_to_end(&mut bytes)
+        .at(path)?;
+    Ok(bytes)
+}
+
+/// The folders in `path`, leaving out links and whatever cannot be read.
+pub fn folders(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(path).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders.map(|entry| entry.path())
+}
+
+/// The lines of `bytes` that are whole. A last one without its line end is torn.
+pub fn whole_lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    memchr::memchr_iter(b'\n', bytes)
+        .map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..=end])
+}
+
+/// Appends `value` as one line of JSON.
+pub fn push_line(buffer: &mut Vec<u8>, value: &impl serde::Serialize) {
+    serde_json::to_writer(&mut *buffer, value).expect("archived types have text keys and paths");
+    buffer.push(b'\n');
+}
+
+pub fn corrupt(path: &Path, why: impl std::fmt::Display) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("{}: {why}", path.display()),
+    )
+}
+
+/// The `format` with which the first JSON value in the file is tagged.
+pub fn format_of(path: &Path) -> io::Result<String> {
+    #[derive(serde::Deserialize)]
+    struct Tagged {
+        format: String,
+    }
+    let reader = io::BufReader::new(open(path, OFlags::RDONLY)?);
+    let first = serde_json::Deserializer::from_reader(reader)
+        .into_iter::<Tagged>()
+        .next();
+    Ok(first
+        .and_then(|first| first.ok())
+        .map(|tagged| tagged.format)
+        .unwrap_or_default())
+}

@@ -1,0 +1,183 @@
+//! A session's journal: one line of state, then the events since.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use super::files::{self, At};
+use crate::protocol::{Event, Snapshot};
+
+pub const FILE: &str = "journal.jsonl";
+pub const FORMAT: &str = "subagent.journal";
+
+#[derive(Serialize, Deserialize)]
+struct Header<S> {
+    format: String,
+    state: S,
+}
+
+fn header(state: &Snapshot) -> Vec<u8> {
+    let (mut line, format) = (Vec::new(), FORMAT.into());
+    files::push_line(&mut line, &Header { format, state });
+    line
+}
+
+#[derive(Default)]
+pub struct Replayed {
+    pub state: Snapshot,
+    /// How many events followed the first line.
+    pub events: usize,
+    /// Where the whole lines end.
+    bytes: usize,
+}
+
+/// Reads a journal, which may be in the middle of a write or of a crash.
+pub fn replay(folder: &Path) -> io::Result<Replayed> {
+    let path = folder.join(FILE);
+    let bytes = files::read(&path)?;
+    // Zeros are where a power cut left unsynced blocks unwritten. No JSON holds one.
+    let bytes = &bytes[..memchr::memchr(0, &bytes).unwrap_or(bytes.len())];
+    let mut lines = files::whole_lines(bytes).peekable();
+    let Some(first) = lines.next() else {
+        return Ok(Replayed::default());
+    };
+    let header: Header<Snapshot> =
+        serde_json::from_slice(first).map_err(|error| files::corrupt(&path, error))?;
+    if header.format != FORMAT {
+        return Err(files::corrupt(&path, "it belongs to another program"));
+    }
+    let mut replayed = Replayed {
+        state: header.state,
+        events: 0,
+        bytes: first.len(),
+    };
+    while let Some(line) = lines.next() {
+        let event = serde_json::from_slice::<Event>(line).ok();
+        match event.filter(|event| replayed.state.tree.admits(event)) {
+            Some(event) => replayed.state.tree.apply(&event),
+            None if lines.peek().is_none() => break,
+            None => {
+                return Err(files::corrupt(
+                    &path,
+                    format!("line {} is damaged", replayed.events + 2),
+                ));
+            }
+        }
+        replayed.events += 1;
+        replayed.bytes += line.len();
+    }
+    Ok(replayed)
+}
+
+/// What a journal has yet to hold.
+#[derive(Default)]
+pub struct JournalWrite {
+    state: Option<Snapshot>,
+    lines: Vec<u8>,
+}
+
+impl JournalWrite {
+    pub fn push(&mut self, event: &Event) {
+        files::push_line(&mut self.lines, event);
+    }
+
+    /// Starts the journal afresh from `state`, which must hold the effect of every event so far.
+    pub fn restart(&mut self, state: Snapshot) {
+        self.state = Some(state);
+        self.lines.clear();
+    }
+
+    fn then(&mut self, later: Self) {
+        if later.state.is_some() || self.is_empty() {
+            *self = later;
+        } else {
+            self.lines.extend(later.lines);
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.state.is_none() && self.lines.is_empty()
+    }
+}
+
+/// The writing end. It never leaves a gap: what it failed to write goes first the next time.
+pub struct Journal {
+    folder: PathBuf,
+    file: Arc<File>,
+    len: u64,
+    backlog: JournalWrite,
+    unsynced: bool,
+}
+
+impl Journal {
+    /// The caller must be the folder's writer.
+    pub fn open(folder: &Path) -> io::Result<(Self, Replayed)> {
+        let path = folder.join(FILE);
+        let file = files::open(&path, OFlags::CREATE | OFlags::WRONLY)?;
+        let replayed = replay(folder)?;
+        let mut journal = Self {
+            folder: folder.into(),
+            file: file.into(),
+            len: replayed.bytes as u64,
+            backlog: JournalWrite::default(),
+            unsynced: false,
+        };
+        if journal.file.metadata().at(&path)?.len() > journal.len {
+            journal.file.set_len(journal.len).at(&path)?;
+        }
+        if journal.len == 0 {
+            let header = header(&replayed.state);
+            journal.file.write_all_at(&header, 0).at(&path)?;
+            journal.len = header.len() as u64;
+        }
+        Ok((journal, replayed))
+    }
+
+    pub fn write(
+        &mut self,
+        next: JournalWrite,
+        fault: impl Fn() -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.backlog.then(next);
+        if self.backlog.is_empty() {
+            return Ok(());
+        }
+        let written = fault().and_then(|()| self.write_backlog());
+        written.map_err(|error| files::corrupt(&self.folder.join(FILE), error))
+    }
+
+    fn write_backlog(&mut self) -> io::Result<()> {
+        if let Some(state) = &self.backlog.state {
+            let header = header(state);
+            let mut next = tempfile::Builder::new()
+                .prefix(FILE)
+                .rand_bytes(0)
+                .suffix(".new")
+                .make_in(&self.folder, |path| {
+                    files::open(path, OFlags::CREATE | OFlags::TRUNC | OFlags::WRONLY)
+                })?;
+            next.write_all(&header)?;
+            next.as_file().sync_data()?;
+            self.file = next.persist(self.folder.join(FILE))?.into();
+            (self.len, self.backlog.state) = (header.len() as u64, None);
+            File::open(&self.folder)?.sync_all()?;
+        }
+        // A failed write may leave a start of these very bytes, which the next one overwrites.
+        self.file.write_all_at(&self.backlog.lines, self.len)?;
+        self.len += std::mem::take(&mut self.backlog.lines).len() as u64;
+        self.unsynced = true;
+        Ok(())
+    }
+
+    /// The file, if it has been written since this was last asked.
+    pub fn take_unsynced(&mut self) -> Option<Arc<File>> {
+        std::mem::take(&mut self.unsynced).then(|| self.file.clone())
+    }
+}

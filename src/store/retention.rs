@@ -1,0 +1,296 @@
+//! Deleting old runs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::{self, Read},
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use rustix::fs::OFlags;
+
+use super::{
+    Lease,
+    files::{self, At},
+    journal, lock, run,
+};
+use crate::protocol::RunId;
+
+/// The least time between two passes under the same limits.
+pub const CLEANUP_INTERVAL: Duration = Duration::from_secs(300);
+/// Holds the limits of the last whole pass, and has its time.
+const STAMP: &str = ".cleanup";
+/// Runs deleted under one hold of a folder, which whoever opens that session has to wait out.
+const RUNS_PER_HOLD: usize = 200;
+
+/// When runs are deleted from an archive. By default, never.
+///
+/// Runs that an open session needs are always kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retention {
+    /// The age at which a run goes, and a session's journal after its last run.
+    pub max_age: Option<Duration>,
+    /// The size of all runs above which some go: superseded ones first, then the oldest.
+    pub max_bytes: Option<u64>,
+}
+
+/// What a cleanup deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pruned {
+    /// Runs.
+    pub runs: usize,
+    /// Whole sessions.
+    pub sessions: usize,
+}
+
+/// One pass over a storage folder.
+pub struct Cleanup<'a> {
+    pub storage: &'a Path,
+    pub retention: Retention,
+    /// The runs that a session needs, if it is open in this supervisor.
+    pub needed_by: &'a dyn Fn(&str) -> Option<Vec<RunId>>,
+    pub stopped: &'a dyn Fn() -> bool,
+}
+
+struct Found {
+    path: PathBuf,
+    modified: SystemTime,
+}
+
+impl Cleanup<'_> {
+    /// Runs unless another pass is at work, or one with the same limits ended a short while ago.
+    pub fn run_if_due(&self) -> io::Result<Pruned> {
+        let path = self.storage.join(STAMP);
+        let mut stamp = files::open(&path, OFlags::CREATE | OFlags::RDWR)?;
+        let (limits, mut last) = (format!("{:?}", self.retention), String::new());
+        stamp.read_to_string(&mut last).at(&path)?;
+        let age = stamp
+            .metadata()
+            .and_then(|meta| meta.modified())
+            .at(&path)?
+            .elapsed();
+        if last == limits && age.is_ok_and(|age| age < CLEANUP_INTERVAL)
+            || stamp.try_lock().is_err()
+        {
+            return Ok(Pruned::default());
+        }
+        let pruned = self.run();
+        if !(self.stopped)() {
+            stamp
+                .set_len(0)
+                .and_then(|()| stamp.write_all_at(limits.as_bytes(), 0))
+                .at(&path)?;
+        }
+        stamp.unlock().at(&path)?;
+        Ok(pruned)
+    }
+
+    pub fn run(&self) -> Pruned {
+        let mut pruned = Pruned::default();
+        if self.retention == Retention::default() {
+            return pruned;
+        }
+        let mut sized = Vec::new();
+        for session in files::folders(self.storage).take_while(|_| !(self.stopped)()) {
+            let doomed = |run: &Found| self.expired(run.modified) || is_pruning(&run.path);
+            let old: Vec<_> = runs_in(&session)
+                .filter(doomed)
+                .map(|run| run.path)
+                .collect();
+            pruned.runs += self.delete(&session, &old).len();
+            if self.delete_if_spent(&session) {
+                pruned.sessions += 1;
+            } else if self.retention.max_bytes.is_some() {
+                let runs = runs_in(&session).take_while(|_| !(self.stopped)());
+                sized.extend(
+                    runs.filter(|run| is_ours(&run.path))
+                        .map(|run| (size(&run.path), run)),
+                );
+            }
+        }
+        if let Some(max_bytes) = self.retention.max_bytes {
+            pruned.runs += self.shrink(sized, max_bytes);
+        }
+        pruned
+    }
+
+    fn expired(&self, modified: SystemTime) -> bool {
+        let age = modified.elapsed().unwrap_or_default();
+        self.retention.max_age.is_some_and(|max_age| age >= max_age)
+    }
+
+    fn shrink(&self, mut runs: Vec<(u64, Found)>, max_bytes: u64) -> usize {
+        let mut excess = runs
+            .iter()
+            .map(|(bytes, _)| bytes)
+            .sum::<u64>()
+            .saturating_sub(max_bytes);
+        if excess == 0 {
+            return 0;
+        }
+        let sessions: BTreeSet<_> = runs.iter().map(|(_, run)| session_of(&run.path)).collect();
+        let mut current = BTreeSet::new();
+        for replayed in sessions.into_iter().flat_map(journal::replay) {
+            let needed = replayed
+                .state
+                .tree
+                .records()
+                .flat_map(|record| record.runs());
+            current.extend(needed.map(|id| run::folder(self.storage, id)));
+        }
+        runs.sort_by_cached_key(|(_, run)| (current.contains(&run.path), run.modified));
+
+        let (mut runs, mut deleted) = (runs.into_iter().peekable(), 0);
+        // Each round picks just enough. Another follows if some of those were protected.
+        while excess > 0 && runs.peek().is_some() {
+            let (mut picked, mut sizes, mut enough) =
+                (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), 0);
+            while let Some((bytes, run)) = runs.next_if(|_| enough < excess) {
+                enough += bytes;
+                sizes.insert(run.path.clone(), bytes);
+                picked
+                    .entry(session_of(&run.path).to_owned())
+                    .or_default()
+                    .push(run.path);
+            }
+            for path in picked
+                .iter()
+                .flat_map(|(session, paths)| self.delete(session, paths))
+            {
+                excess = excess.saturating_sub(sizes[path]);
+                deleted += 1;
+            }
+        }
+        deleted
+    }
+
+    /// Deletes those of a session's `runs` that are ours and unprotected, and returns them.
+    fn delete<'p>(&self, session: &Path, runs: &'p [PathBuf]) -> Vec<&'p PathBuf> {
+        let mut deleted = Vec::new();
+        for some in runs.chunks(RUNS_PER_HOLD).take_while(|_| !(self.stopped)()) {
+            let Some((_hold, needed)) = self.enter(session) else {
+                break;
+            };
+            let own = |id: &RunId| session.join(id.subagent.to_string());
+            let living: BTreeSet<_> = needed.iter().map(own).collect();
+            let needed: BTreeSet<_> = needed
+                .iter()
+                .map(|id| run::folder(self.storage, id))
+                .collect();
+            for path in some {
+                if needed.contains(&path.with_extension("")) || !is_ours(path) {
+                    continue;
+                }
+                match delete_run(path) {
+                    Ok(()) => deleted.push(path),
+                    Err(error) => tracing::warn!(%error, "a run could not be deleted"),
+                }
+                // This fails unless it is empty. A living subagent may be about to add a run.
+                let _ = path
+                    .parent()
+                    .filter(|owner| !living.contains(*owner))
+                    .map(fs::remove_dir);
+            }
+        }
+        deleted
+    }
+
+    /// The right to clean a session's folder, and the runs to leave in it.
+    fn enter(&self, session: &Path) -> Option<(Lease, Vec<RunId>)> {
+        let hold = Lease::clean(session).ok()??;
+        match lock::has_writer(session) {
+            true => Some((hold, (self.needed_by)(session.file_name()?.to_str()?)?)),
+            false => Some((hold, Vec::new())),
+        }
+    }
+
+    /// Deletes a closed session that is old and has no run left.
+    fn delete_if_spent(&self, session: &Path) -> bool {
+        let spent = || {
+            let modified =
+                fs::symlink_metadata(session.join(journal::FILE)).and_then(|meta| meta.modified());
+            modified.is_ok_and(|modified| self.expired(modified))
+                && !runs_in(session).any(|run| is_ours(&run.path))
+        };
+        // The second look is the one that counts: nobody can open the session during it.
+        let hold = spent()
+            .then(|| Lease::clean(session).ok().flatten())
+            .flatten();
+        hold.is_some() && !lock::has_writer(session) && spent() && delete_session(session).is_ok()
+    }
+}
+
+/// Deletes what is ours in a session's folder. The caller must have the right to clean it.
+pub fn delete_session(session: &Path) -> io::Result<()> {
+    let journal = session.join(journal::FILE);
+    if files::format_of(&journal)? != journal::FORMAT {
+        return Err(files::corrupt(&journal, "it belongs to another program"));
+    }
+    for run in runs_in(session).filter(|run| is_ours(&run.path)) {
+        delete_run(&run.path)?;
+        let _ = run.path.parent().map(fs::remove_dir);
+    }
+    fs::remove_file(&journal).at(&journal)?;
+    let _ = fs::remove_file(session.join(lock::WRITER_LOCK));
+    let _ = fs::remove_dir(session);
+    Ok(())
+}
+
+fn runs_in(session: &Path) -> impl Iterator<Item = Found> + use<> {
+    let paths = files::folders(session).flat_map(|subagent| files::folders(&subagent));
+    paths.filter_map(|path| {
+        let modified = fs::symlink_metadata(&path).ok()?.modified().ok()?;
+        Some(Found { path, modified })
+    })
+}
+
+fn session_of(run: &Path) -> &Path {
+    run.ancestors().nth(2).unwrap_or(run)
+}
+
+fn is_pruning(run: &Path) -> bool {
+    run.extension()
+        .is_some_and(|extension| extension == run::PRUNING)
+}
+
+/// A run that never ended has no `meta.json`, so its log is tagged too.
+fn is_ours(run: &Path) -> bool {
+    let format =
+        files::format_of(&run.join(run::META)).or_else(|_| files::format_of(&run.join(run::LOG)));
+    format.is_ok_and(|format| format == run::FORMAT)
+}
+
+/// At every step the run is either whole or visibly not, and still tagged as ours.
+fn delete_run(run: &Path) -> io::Result<()> {
+    let pruning = run.with_extension(run::PRUNING);
+    fs::rename(run, &pruning).at(run)?;
+    let (log, tag) = (pruning.join(run::LOG), pruning.join(run::META));
+    match (fs::symlink_metadata(&log), fs::symlink_metadata(&tag)) {
+        (Ok(_), Ok(_)) => fs::remove_file(&log).at(&log)?,
+        (Ok(_), Err(_)) => fs::rename(&log, &tag).at(&log)?,
+        (Err(_), _) => {}
+    }
+    for entry in fs::read_dir(&pruning).at(&pruning)? {
+        let entry = entry.at(&pruning)?;
+        match entry.path() {
+            path if path == tag => {}
+            path if entry.file_type()?.is_dir() => fs::remove_dir_all(&path).at(&path)?,
+            path => fs::remove_file(&path).at(&path)?,
+        }
+    }
+    fs::remove_dir_all(&pruning).at(&pruning)
+}
+
+fn size(run: &Path) -> u64 {
+    let files = ignore::WalkBuilder::new(run)
+        .standard_filters(false)
+        .build()
+        .flatten();
+    let files = files
+        .filter_map(|entry| entry.metadata().ok())
+        .filter(|meta| meta.is_file());
+    files.map(|meta| meta.len()).sum()
+}

@@ -1,0 +1,292 @@
+//! One generation's folder.
+
+use std::{
+    fs,
+    io::{self, Read, Seek, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::files::{self, At};
+use crate::protocol::{
+    Entry, FORMAT_VERSION, History, Info, Inline, Message, Outcome, Part, Record, RunId, Timestamp,
+    Transcript, Version,
+};
+
+pub(super) const FORMAT: &str = "subagent.run";
+pub(super) const LOG: &str = "events.jsonl";
+pub(super) const META: &str = "meta.json";
+pub(super) const PRUNING: &str = "pruning";
+const RESULT: &str = "result.md";
+const CHECKPOINT: &str = "checkpoint.json";
+const ARTIFACTS: &str = "artifacts";
+
+#[derive(Serialize, Deserialize)]
+struct Line<E> {
+    at: Timestamp,
+    /// The journal event without which this line does not count.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    seq: Option<u64>,
+    #[serde(flatten)]
+    entry: E,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Checkpoint<T> {
+    version: Version,
+    history: T,
+}
+
+pub fn folder(storage: &Path, run: &RunId) -> PathBuf {
+    storage.join(run.to_string())
+}
+
+pub fn artifacts(storage: &Path, run: &RunId) -> PathBuf {
+    folder(storage, run).join(ARTIFACTS)
+}
+
+/// What a run's folder has yet to hold.
+#[derive(Default)]
+pub struct RunWrite {
+    create: bool,
+    log: Vec<u8>,
+    pub seal: Option<Seal>,
+}
+
+/// The files that are written once, at the end.
+pub struct Seal {
+    pub record: Arc<Record>,
+    pub outcome: Outcome,
+    pub finished_at: Timestamp,
+    pub task: Arc<str>,
+    pub cwd: PathBuf,
+    pub output: Option<Arc<str>>,
+    pub checkpoint: Option<Transcript>,
+}
+
+impl RunWrite {
+    /// Makes the folder, and begins its log.
+    pub fn create(&mut self) {
+        self.create = true;
+        files::push_line(
+            &mut self.log,
+            &json!({"format": FORMAT, "version": FORMAT_VERSION}),
+        );
+    }
+
+    pub fn log(&mut self, at: Timestamp, seq: Option<u64>, entry: &Entry) {
+        files::push_line(&mut self.log, &Line { at, seq, entry });
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> io::Result<()> {
+        let write = |name, flags, bytes: &[u8]| {
+            let path = folder.join(name);
+            files::open(&path, flags | OFlags::WRONLY)?
+                .write_all(bytes)
+                .at(&path)
+        };
+        let new = OFlags::CREATE | OFlags::TRUNC;
+        if self.create {
+            folder.parent().map(files::create_folder).transpose()?;
+            files::create_folder(folder)?;
+            write(LOG, new, &self.log)?;
+            files::create_folder(&folder.join(ARTIFACTS))?;
+        } else if !self.log.is_empty() {
+            write(LOG, OFlags::APPEND, &self.log)?;
+        }
+        let Some(seal) = &self.seal else {
+            return Ok(());
+        };
+        if let Some(output) = &seal.output {
+            write(RESULT, new, output.as_bytes())?;
+        }
+        let mut line = Vec::new();
+        if let Some(history) = &seal.checkpoint {
+            line.reserve(history.bytes() * 9 / 8 + 1024);
+            files::push_line(
+                &mut line,
+                &Checkpoint {
+                    version: Version,
+                    history,
+                },
+            );
+            write(CHECKPOINT, new, &line)?;
+            line.clear();
+        }
+        files::push_line(&mut line, &seal.meta());
+        write(META, new, &line)
+    }
+}
+
+impl Seal {
+    fn meta(&self) -> impl Serialize {
+        let (record, latest) = (&self.record, &self.record.latest);
+        json!({
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "subagentId": record.id,
+            "parent": record.parent,
+            "generation": latest.number,
+            "label": record.label,
+            "task": self.task,
+            "agent": record.setup.agent,
+            "model": record.setup.model,
+            "tools": record.setup.tools,
+            "cwd": self.cwd.to_string_lossy(),
+            "status": self.outcome.status,
+            "reason": self.outcome.reason,
+            "failure": self.outcome.failure,
+            "startedAt": latest.started_at,
+            "finishedAt": self.finished_at,
+            "usage": latest.usage,
+        })
+    }
+}
+
+/// The folder of a run that exists, put back if a cleanup had only begun on it.
+pub fn locate(storage: &Path, run: &RunId) -> io::Result<PathBuf> {
+    let folder = folder(storage, run);
+    folder
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .try_for_each(files::check_folder)?;
+    files::check_folder(&folder).or_else(|missing| {
+        // The log is the first thing that a cleanup deletes.
+        let pruning = folder.with_extension(PRUNING);
+        let whole = files::check_folder(&pruning).is_ok() && pruning.join(LOG).exists();
+        if whole {
+            fs::rename(pruning, &folder).at(&folder)
+        } else {
+            Err(missing)
+        }
+    })?;
+    Ok(folder)
+}
+
+/// Whether every part of a history is there, without reading any.
+pub fn exists(storage: Option<&Path>, inline: &Inline, history: &History) -> bool {
+    let on_disk = |run: &RunId, name| {
+        storage.is_some_and(|storage| {
+            let present = || folder(storage, run).join(name).exists();
+            present() || locate(storage, run).is_ok() && present()
+        })
+    };
+    let kept = |run: &RunId| {
+        inline
+            .get(&run.run)
+            .is_some_and(|kept| kept.checkpoint.is_some())
+    };
+    history
+        .checkpoint
+        .iter()
+        .all(|run| kept(run) || on_disk(run, CHECKPOINT))
+        && history.logs.iter().all(|log| on_disk(&log.run, LOG))
+}
+
+/// Reads a history to continue from. `inline` is its checkpoint, if that is in memory.
+pub fn load(
+    storage: Option<&Path>,
+    inline: Option<Transcript>,
+    history: &History,
+) -> io::Result<Transcript> {
+    let mut transcript = read(storage, inline, history)?;
+    transcript.close();
+    match transcript.is_valid() {
+        true => Ok(transcript),
+        false => Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "it is not a valid conversation",
+        )),
+    }
+}
+
+/// Reads a history as it stands, with any calls that are still open.
+pub(super) fn read(
+    storage: Option<&Path>,
+    inline: Option<Transcript>,
+    history: &History,
+) -> io::Result<Transcript> {
+    let file = |run, name| {
+        let storage = storage.ok_or(io::Error::other(
+            "it is in an archive, and this session has none",
+        ))?;
+        io::Result::Ok(locate(storage, run)?.join(name))
+    };
+    let mut transcript = match (inline, &history.checkpoint) {
+        (Some(transcript), _) => transcript,
+        (None, None) => Transcript::default(),
+        (None, Some(run)) => {
+            let path = file(run, CHECKPOINT)?;
+            let checkpoint = serde_json::from_slice::<Checkpoint<Transcript>>(&files::read(&path)?);
+            checkpoint
+                .map_err(|error| files::corrupt(&path, error))?
+                .history
+        }
+    };
+    for log in &history.logs {
+        for entry in entries(&file(&log.run, LOG)?, log.upto)? {
+            transcript.apply(entry);
+        }
+    }
+    Ok(transcript)
+}
+
+fn entries(path: &Path, upto: u64) -> io::Result<Vec<Entry>> {
+    let bytes = files::read(path)?;
+    let lines = files::whole_lines(&bytes)
+        .skip(1)
+        .map(serde_json::from_slice::<Line<Entry>>);
+    lines
+        .take_while(|line| !line.as_ref().is_ok_and(|line| line.seq > Some(upto)))
+        .map(|line| Ok(line.map_err(|error| files::corrupt(path, error))?.entry))
+        .collect()
+}
+
+/// Up to `max_bytes` of a generation's output, from `offset`.
+pub fn output(storage: &Path, info: &Info, offset: usize, max_bytes: usize) -> io::Result<Vec<u8>> {
+    let folder = locate(storage, &info.run)?;
+    let path = folder.join(RESULT);
+    let whole = |file: &fs::File| {
+        file.metadata()
+            .is_ok_and(|meta| meta.len() == info.output_bytes as u64)
+    };
+    // A snapshot may show as cut off a run that went on to a result of its own.
+    let finished = info.reason != Some(crate::protocol::Reason::Interrupted);
+    if let Some(mut file) = files::open(&path, OFlags::RDONLY)
+        .ok()
+        .filter(|file| finished && whole(file))
+    {
+        let mut bytes = Vec::new();
+        file.seek(io::SeekFrom::Start(offset as u64)).at(&path)?;
+        file.take(max_bytes as u64)
+            .read_to_end(&mut bytes)
+            .at(&path)?;
+        return Ok(bytes);
+    }
+    let preview = info.preview.as_deref().unwrap_or_default();
+    let mut texts = entries(&folder.join(LOG), u64::MAX)?
+        .into_iter()
+        .rev()
+        .filter_map(|entry| {
+            let Entry::Message(message) = entry else {
+                return None;
+            };
+            let Message::Assistant(parts) = &*message else {
+                return None;
+            };
+            Some(Part::text_of(parts))
+        });
+    let text = texts.find(|text| text.len() == info.output_bytes && text.starts_with(preview));
+    let text = text.ok_or_else(|| files::corrupt(&path, "missing or damaged"))?;
+    Ok(text
+        .into_bytes()
+        .into_iter()
+        .skip(offset)
+        .take(max_bytes)
+        .collect())
+}

@@ -1,0 +1,17 @@
+//! Testing agents, tools and policies without a real model, and under faults.
+//!
+//! - [`ScriptedModel`] gives the replies that a test asks for, in process or behind a server.
+//! - [`kill_subagent`], its siblings and [`FaultyDisk`] break a running supervisor.
+
+mod faults;
+mod model;
+mod script;
+mod server;
+
+pub use faults::{
+    FaultyDisk, crash, kill_archivist, kill_semaphore, kill_session, kill_subagent,
+    kill_supervisor, slots_claimed,
+};
+pub use model::{Log, Scene, ScriptedModel};
+pub use script::{Fault, Step, script};
+pub use server::Server;

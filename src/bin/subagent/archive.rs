@@ -1,0 +1,175 @@
+//! `subagent sessions`, `show` and `prune`.
+
+use std::{process::ExitCode, time::SystemTime};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use subagent::{Archive, ArchivedSession, Info, Message, Part, Status, SubagentId};
+
+use crate::{
+    cli::{Common, ShowArgs},
+    host, show,
+};
+
+/// How much of each tool result a transcript shows.
+const RESULT_LINES: usize = 12;
+
+pub fn sessions(as_json: bool) -> Result<ExitCode> {
+    let storage = host::storage()?;
+    let archive = Archive::new(&storage);
+    let entries = archive.sessions();
+    let width = entries
+        .iter()
+        .map(|entry| entry.id.as_str().len())
+        .fold(7, usize::max);
+    match (as_json, entries.is_empty()) {
+        (true, _) => {}
+        (false, true) => show::note(format_args!("{} has no sessions", storage.display())),
+        (false, false) => show::print(format_args!(
+            "{:width$}  {:>7}  {:11}  {:>9}  {:>7}  TASK",
+            "SESSION", "AGE", "STATE", "SUBAGENTS", "TOKENS"
+        ))?,
+    }
+    for entry in entries {
+        let (id, session) = (&entry.id, archive.session(&entry.id));
+        let Ok(session) = session.inspect_err(|error| show::note(format_args!("warning: {error}")))
+        else {
+            continue;
+        };
+        let tree = session.tree();
+        let (state, subagents) = (
+            state(&session, &tree),
+            tree.iter().filter(|info| info.depth > 0).count(),
+        );
+        let task = tree.first().map_or("", |first| &first.prompt);
+        if as_json {
+            let modified = entry
+                .modified
+                .duration_since(SystemTime::UNIX_EPOCH)?
+                .as_millis() as u64;
+            show::print_json(
+                &json!({"id": id, "modifiedAt": modified, "state": state, "subagents": subagents, "usage": session.usage(), "task": task}),
+            )?;
+        } else {
+            let age =
+                show::duration(entry.modified.elapsed().unwrap_or_default().as_millis() as u64);
+            let (tokens, task) = (
+                show::count(session.usage().tokens()),
+                show::one_line(task, 40),
+            );
+            show::print(format_args!(
+                "{id:width$}  {age:>7}  {state:11}  {subagents:>9}  {tokens:>7}  {task}"
+            ))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn state(session: &ArchivedSession, tree: &[Info]) -> &'static str {
+    let is_cut_off =
+        |info: &Info| info.depth <= 1 && info.reason.is_some_and(|reason| reason.can_continue());
+    match session.is_open() {
+        true => "open",
+        false if tree.iter().any(is_cut_off) => "interrupted",
+        false => "closed",
+    }
+}
+
+pub fn show(common: &Common, args: &ShowArgs) -> Result<ExitCode> {
+    let archive = Archive::new(host::storage()?);
+    let id = args
+        .session
+        .clone()
+        .or(common.session.clone())
+        .or_else(|| Some(archive.sessions().into_iter().next()?.id));
+    let id = id.context("there are no sessions")?;
+    let session = archive.session(&id)?;
+    match (args.subagent, args.result) {
+        (subagent, true) => {
+            let subagent = subagent.unwrap_or(SubagentId::MAIN);
+            match session.output(subagent)? {
+                Some(output) => show::print(output)?,
+                None => show::note(format_args!("{subagent} has no output")),
+            }
+        }
+        (Some(subagent), false) => session
+            .transcript(subagent)?
+            .iter()
+            .try_for_each(|message| print_message(message))?,
+        (None, false) => print_tree(&id, &session)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::Result<()> {
+    let tree = session.tree();
+    show::print(format_args!(
+        "session {id}: {}, {}\n",
+        state(session, &tree),
+        show::usage_in_full(&session.usage())
+    ))?;
+    show::tree(&tree).iter().try_for_each(show::print)?;
+    for info in &tree {
+        if let Some(failure) = info
+            .failure
+            .as_ref()
+            .filter(|_| info.status == Status::Failed)
+        {
+            show::print(format_args!("\n{} failed: {failure}", info.id))?;
+        }
+        if let Some(worktree) = &info.worktree {
+            show::print(format_args!(
+                "\n{} has the branch {} in {}",
+                info.id,
+                worktree.branch,
+                worktree.path.display()
+            ))?;
+        }
+    }
+    Ok(())
+}
+
+fn print_message(message: &Message) -> std::io::Result<()> {
+    // Indented, so that nothing in a message can pass for the heading of another.
+    let block = |heading: &str, text: &str, most_lines: usize| {
+        show::print(show::one_line(heading, 80))?;
+        text.lines()
+            .take(most_lines)
+            .try_for_each(|line| show::print(format_args!("    {line}")))?;
+        match text.lines().skip(most_lines).count() {
+            0 => show::print(""),
+            more => show::print(format_args!("    … {more} more lines\n")),
+        }
+    };
+    match message {
+        Message::User(text) => block("user:", text, usize::MAX),
+        Message::Assistant(parts) => parts.iter().try_for_each(|part| match part {
+            Part::Text(text) => block("assistant:", text, usize::MAX),
+            Part::Call(call) => block(
+                &format!("calls {}:", call.name),
+                &call.arguments,
+                usize::MAX,
+            ),
+            Part::Opaque(_) => Ok(()),
+        }),
+        Message::Results(results) => results.iter().try_for_each(|result| {
+            block(
+                if result.is_error { "error:" } else { "result:" },
+                &result.content,
+                RESULT_LINES,
+            )
+        }),
+    }
+}
+
+pub fn prune() -> Result<ExitCode> {
+    let storage = host::storage()?;
+    let pruned = Archive::new(&storage).prune(host::retention()?);
+    show::print(format_args!(
+        "deleted {} runs and {} sessions from {}",
+        pruned.runs,
+        pruned.sessions,
+        storage.display()
+    ))?;
+    Ok(ExitCode::SUCCESS)
+}

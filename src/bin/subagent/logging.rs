@@ -1,0 +1,47 @@
+//! The rolling log under the storage folder.
+
+use std::{fs::DirBuilder, os::unix::fs::DirBuilderExt, path::Path};
+
+use tracing::Level;
+use tracing_appender::{
+    non_blocking::{NonBlockingBuilder, WorkerGuard},
+    rolling::{Builder, Rotation},
+};
+
+/// Flushes the log when it is dropped.
+pub type Guard = WorkerGuard;
+
+/// No session can have this name, since ids hold no dot.
+const FOLDER: &str = ".logs";
+const DAYS_KEPT: usize = 7;
+
+/// Starts logging at the level in `SUBAGENT_LOG`, by default `warn`.
+///
+/// Where the folder cannot be written there is no log, and opening the session says why.
+pub fn start(storage: &Path) -> Option<Guard> {
+    let folder = storage.join(FOLDER);
+    DirBuilder::new()
+        .mode(0o700)
+        .recursive(true)
+        .create(&folder)
+        .ok()?;
+    let files = Builder::new()
+        .rotation(Rotation::DAILY)
+        .max_log_files(DAYS_KEPT);
+    let files = files
+        .filename_prefix("subagent")
+        .filename_suffix("log")
+        .build(folder)
+        .ok()?;
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(4096)
+        .finish(files);
+    let level = std::env::var("SUBAGENT_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok());
+    let subscriber = tracing_subscriber::fmt()
+        .with_writer(writer)
+        .with_max_level(level.unwrap_or(Level::WARN));
+    subscriber.try_init().ok()?;
+    Some(guard)
+}

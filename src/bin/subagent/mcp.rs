@@ -1,0 +1,209 @@
+//! `subagent mcp`: one delegation tool, for any MCP client.
+
+use std::{convert::Infallible, future::ready, process::ExitCode, time::Duration};
+
+use futures::{StreamExt, sink};
+use rmcp::{
+    ErrorData, RoleServer, ServerHandler, ServiceExt,
+    model::{
+        CallToolRequestParams, CallToolResponse, CallToolResult, ClientJsonRpcMessage,
+        ContentBlock, Implementation, ListToolsResult, PaginatedRequestParams,
+        ProgressNotificationParam, ServerCapabilities, ServerConfig, ServerJsonRpcMessage, Tool,
+    },
+    service::RequestContext,
+};
+use serde_json::{Value, json};
+use subagent::{Delegation, Session};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    cli::Common,
+    host::{DefaultGrant, Host},
+    signals::Signals,
+    stdio::{self, Line, Output},
+};
+
+/// Clients cut longer results, or refuse them.
+const MAX_REPLY_BYTES: usize = 19_500;
+/// The part of a reply that is kept for notices, and how many that holds.
+const NOTICE_BYTES: usize = 2500;
+const MAX_NOTICES: usize = 20;
+/// Clients give up on a call that shows no progress for 60 seconds.
+const LONGEST_SILENCE: Duration = Duration::from_secs(50);
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+
+struct Server {
+    session: Session,
+    tool: Delegation,
+}
+
+pub async fn main(common: &Common, tool: Delegation) -> anyhow::Result<ExitCode> {
+    let host = Host::open(common, DefaultGrant::ReadOnly).await?;
+    let mut signals = Signals::listen()?;
+    host.carry_on(common).await?;
+    let ((output, written), end_of_input) = (stdio::output(), CancellationToken::new());
+    let (refusals, reading) = (output.clone(), end_of_input.clone().drop_guard());
+    let requests = stdio::lines().take_while(|line| ready(line.is_ok()));
+    let requests = requests.filter_map(move |line| read(line.ok(), refusals.clone()));
+    let requests =
+        requests.chain(futures::stream::once(async { drop(reading) }).filter_map(|()| ready(None)));
+    let replies = sink::unfold(output, |output, reply: ServerJsonRpcMessage| async move {
+        output.send(&reply).await;
+        Ok::<_, Infallible>(output)
+    });
+
+    let server = Server {
+        session: host.session.clone(),
+        tool,
+    };
+    let served = async {
+        match server.serve((Box::pin(replies), Box::pin(requests))).await {
+            Ok(running) => drop(running.waiting().await),
+            Err(error) if !end_of_input.is_cancelled() => {
+                anyhow::bail!("the MCP handshake failed: {error}")
+            }
+            Err(_) => {}
+        }
+        Ok(ExitCode::SUCCESS)
+    };
+    // A client that has left no longer waits for its join, so the work must not go on spending.
+    let abandoned = async {
+        end_of_input.cancelled().await;
+        tokio::time::sleep(stdio::LAST_CALLS).await;
+        Ok(ExitCode::SUCCESS)
+    };
+    let code = tokio::select! {
+        code = served => code,
+        code = abandoned => code,
+        code = signals.next() => Ok(code),
+    };
+    host.supervisor.shutdown().await;
+    let _ = tokio::time::timeout(stdio::LAST_CALLS, written).await;
+    code
+}
+
+/// The message in a line. A bad line is answered here, and the server goes on.
+async fn read(line: Option<Line>, output: Output) -> Option<ClientJsonRpcMessage> {
+    let error = match line? {
+        Line::TooLong => ErrorData::invalid_request(stdio::TOO_LONG, None),
+        Line::Whole(line) if line.trim_ascii().is_empty() => return None,
+        Line::Whole(line) => match serde_json::from_slice(&line) {
+            Ok(message) => return Some(message),
+            Err(error) => {
+                ErrorData::parse_error(format!("the line is no MCP message: {error}"), None)
+            }
+        },
+    };
+    output
+        .send(&json!({"jsonrpc": "2.0", "id": null, "error": error}))
+        .await;
+    None
+}
+
+impl Server {
+    /// Runs a call, and keeps the client from giving up on a long join.
+    async fn call(
+        &self,
+        mut arguments: Value,
+        context: &RequestContext<RoleServer>,
+    ) -> subagent::Result<Value> {
+        let long = async {
+            let Some(token) = context.meta.get_progress_token() else {
+                return tokio::time::sleep(LONGEST_SILENCE).await;
+            };
+            for beat in 1.. {
+                tokio::time::sleep(PROGRESS_EVERY).await;
+                let tree = self.session.tree().await.unwrap_or_default();
+                let active = tree.iter().filter(|info| !info.status.has_ended()).count();
+                let progress = ProgressNotificationParam::new(token.clone(), f64::from(beat));
+                let _ = context
+                    .peer
+                    .notify_progress(progress.with_message(format!("{active} subagents at work")))
+                    .await;
+            }
+        };
+        tokio::select! {
+            reply = self.session.call(self.tool, arguments.clone()) => return reply,
+            () = long => {}
+        }
+        // Only a join takes this long, and the one that was just dropped has collected nothing.
+        arguments["waitMs"] = 0.into();
+        self.session.call(self.tool, arguments).await
+    }
+
+    async fn notices(&self) -> Option<String> {
+        let notices = match self.tool {
+            Delegation::Subagent => self.session.notices().await.ok()?,
+            Delegation::PiSubagent => return None,
+        };
+        let (shown, more) = notices.split_at(notices.len().min(MAX_NOTICES));
+        let more = if more.is_empty() {
+            String::new()
+        } else {
+            format!(" and {} more; use `list`", more.len())
+        };
+        (!shown.is_empty()).then(|| format!("Notices: {}{more}", json!(shown)))
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("subagent", env!("CARGO_PKG_VERSION")))
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let definition = self.tool.definition();
+        let schema = definition
+            .parameters
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
+        Ok(ListToolsResult::with_all_items(vec![Tool::new(
+            definition.name,
+            definition.description,
+            schema,
+        )]))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let name = self.tool.definition().name;
+        if request.name != name {
+            return Err(ErrorData::invalid_params(
+                format!("the only tool is `{name}`"),
+                None,
+            ));
+        }
+        let call = self.call(request.arguments.unwrap_or_default().into(), &context);
+        let Some(reply) = context.ct.run_until_cancelled(call).await else {
+            return Err(ErrorData::internal_error("the call was cancelled", None));
+        };
+        let (is_error, notices) = (reply.is_err(), self.notices().await);
+        let mut reply = reply.unwrap_or_else(
+            |error| json!({"ok": false, "code": error.code, "error": error.message}),
+        );
+        Delegation::fit(
+            &mut reply,
+            MAX_REPLY_BYTES - notices.as_ref().map_or(0, |_| NOTICE_BYTES),
+        );
+        let content = [reply.to_string()]
+            .into_iter()
+            .chain(notices)
+            .map(ContentBlock::text)
+            .collect();
+        Ok(if is_error {
+            CallToolResult::error(content)
+        } else {
+            CallToolResult::success(content)
+        }
+        .into())
+    }
+}

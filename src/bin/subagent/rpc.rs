@@ -1,0 +1,253 @@
+//! `subagent rpc`: JSON-RPC 2.0, one message a line.
+
+use std::{collections::HashMap, io, process::ExitCode};
+
+use futures::{FutureExt, StreamExt};
+use serde_json::{Value, json};
+use subagent::{Code, Delegation, Missed, Session, Snapshot};
+use tokio::task::{AbortHandle, JoinSet};
+
+use crate::{
+    cli::Common,
+    host::{DefaultGrant, Host},
+    show,
+    signals::Signals,
+    stdio::{self, Line, Output},
+    watch,
+};
+
+/// Requests in progress at once. Further ones are refused, so that `$/cancelRequest` is still read.
+const MAX_IN_PROGRESS: usize = 65_536;
+
+const PARSE_ERROR: i32 = -32700;
+const INVALID_REQUEST: i32 = -32600;
+const METHOD_NOT_FOUND: i32 = -32601;
+const INVALID_PARAMS: i32 = -32602;
+const REFUSED: i32 = -32000;
+const CANCELLED: i32 = -32800;
+
+struct Failure {
+    number: i32,
+    code: Code,
+    message: String,
+}
+
+impl From<subagent::Error> for Failure {
+    fn from(error: subagent::Error) -> Self {
+        let number = if error.code == Code::InvalidRequest {
+            INVALID_PARAMS
+        } else {
+            REFUSED
+        };
+        Self {
+            number,
+            code: error.code,
+            message: error.message,
+        }
+    }
+}
+
+fn failure(number: i32, message: impl Into<String>) -> Failure {
+    Failure {
+        number,
+        code: Code::InvalidRequest,
+        message: message.into(),
+    }
+}
+
+fn response(id: Value, outcome: Result<Value, Failure>) -> Value {
+    let (key, value) = match outcome {
+        Ok(result) => ("result", result),
+        Err(Failure {
+            number,
+            code,
+            message,
+        }) => (
+            "error",
+            json!({"code": number, "message": message, "data": {"code": code}}),
+        ),
+    };
+    Value::from_iter([("jsonrpc", "2.0".into()), ("id", id), (key, value)])
+}
+
+struct Server {
+    session: Session,
+    output: Output,
+    calls: JoinSet<Result<Value, Failure>>,
+    /// The request that each call answers, unless that was a notification.
+    ids: HashMap<tokio::task::Id, (Value, AbortHandle)>,
+    subscription: JoinSet<()>,
+}
+
+pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
+    let host = Host::open(common, DefaultGrant::AllButBash).await?;
+    let mut signals = Signals::listen()?;
+    host.carry_on(common).await?;
+    let (output, written) = stdio::output();
+    let mut server = Server {
+        session: host.session.clone(),
+        output,
+        calls: JoinSet::new(),
+        ids: HashMap::new(),
+        subscription: JoinSet::new(),
+    };
+    let code = tokio::select! {
+        served = server.serve() => served.map(|()| ExitCode::SUCCESS),
+        code = signals.next() => Ok(code),
+    };
+    // Calls that wait for nothing get their replies, and then so do those that wait for work.
+    let wound_up = async {
+        let _ = tokio::time::timeout(stdio::LAST_CALLS, server.answer_all()).await;
+        let _ = host.session.stop().await;
+        server.answer_all().await;
+        host.supervisor.shutdown().await;
+        server.subscription.join_next().await;
+        drop(server);
+        written.await
+    };
+    tokio::select! {
+        _ = wound_up => Ok(code?),
+        code = signals.next() => Ok(code),
+    }
+}
+
+impl Server {
+    async fn serve(&mut self) -> io::Result<()> {
+        let mut lines = stdio::lines();
+        loop {
+            tokio::select! {
+                biased;
+                Some(done) = self.calls.join_next_with_id() => self.answer(done).await,
+                () = self.output.closed() => return Ok(()),
+                line = lines.next() => match line.transpose()? {
+                    Some(line) => self.take(line).await,
+                    None => return Ok(()),
+                },
+            }
+        }
+    }
+
+    async fn answer_all(&mut self) {
+        while let Some(done) = self.calls.join_next_with_id().await {
+            self.answer(done).await;
+        }
+    }
+
+    async fn answer(
+        &mut self,
+        done: Result<(tokio::task::Id, Result<Value, Failure>), tokio::task::JoinError>,
+    ) {
+        let (task, outcome) = done.unwrap_or_else(|error| {
+            (
+                error.id(),
+                Err(failure(CANCELLED, "the request was cancelled")),
+            )
+        });
+        if let Some((id, _)) = self.ids.remove(&task) {
+            self.output.send(&response(id, outcome)).await;
+        }
+    }
+
+    async fn take(&mut self, line: Line) {
+        let request = match line {
+            Line::TooLong => Err(failure(INVALID_REQUEST, stdio::TOO_LONG)),
+            Line::Whole(line) if line.trim_ascii().is_empty() => return,
+            Line::Whole(line) => serde_json::from_slice::<Value>(&line)
+                .map_err(|error| failure(PARSE_ERROR, format!("the line is not JSON: {error}"))),
+        };
+        let mut request = match request {
+            Ok(request) => request,
+            Err(failure) => return self.output.send(&response(Value::Null, Err(failure))).await,
+        };
+        let mut field = |name| request.get_mut(name).map(Value::take);
+        let (id, params) = (field("id"), field("params").unwrap_or_default());
+        let Some(Value::String(method)) = field("method") else {
+            let wrong = failure(INVALID_REQUEST, "a request is one object with a `method`");
+            return self
+                .output
+                .send(&response(id.unwrap_or_default(), Err(wrong)))
+                .await;
+        };
+        let outcome = match method.as_str() {
+            "$/cancelRequest" => {
+                let cancelled = self.ids.values().filter(|(id, _)| *id == params["id"]);
+                cancelled.for_each(|(_, call)| call.abort());
+                Ok(Value::Null)
+            }
+            // In line, so that its events cover every request that follows it.
+            "subscribe" => return self.subscribe(id).await,
+            _ if self.calls.len() >= MAX_IN_PROGRESS => {
+                Err(Code::Busy.with("too many requests are in progress").into())
+            }
+            _ => {
+                let call = self.calls.spawn(call(self.session.clone(), method, params));
+                return self.ids.extend(id.map(|id| (call.id(), (id, call))));
+            }
+        };
+        if let Some(id) = id {
+            self.output.send(&response(id, outcome)).await;
+        }
+    }
+
+    async fn subscribe(&mut self, id: Option<Value>) {
+        self.subscription.shutdown().await;
+        let (state, events) = match self.session.subscribe().await {
+            Ok((tree, events)) => (
+                Ok(json!({"subagents": Vec::from_iter(tree.iter().map(show::summary))})),
+                Some(events),
+            ),
+            Err(error) => (Err(error.into()), None),
+        };
+        if let Some(id) = id {
+            self.output.send(&response(id, state)).await;
+        }
+        let output = self.output.clone();
+        self.subscription.spawn(async move {
+            let mut events = futures::stream::iter(events).flatten();
+            while let Some(event) = events.next().await {
+                let event =
+                    event.map_or_else(|Missed(count)| watch::missed(count), |event| json!(event));
+                output
+                    .send(&Value::from_iter([
+                        ("jsonrpc", "2.0".into()),
+                        ("method", "event".into()),
+                        ("params", event),
+                    ]))
+                    .await;
+            }
+        });
+    }
+}
+
+async fn call(session: Session, method: String, params: Value) -> Result<Value, Failure> {
+    Ok(match method.as_str() {
+        "subagent" => session.call(Delegation::Subagent, params).boxed().await?,
+        "pi_subagent" => session.call(Delegation::PiSubagent, params).boxed().await?,
+        "user" => {
+            session
+                .user()
+                .call(Delegation::Subagent, params)
+                .boxed()
+                .await?
+        }
+        "notices" => json!(session.notices().await?),
+        "snapshot" => json!(session.snapshot().await?),
+        "restore" => {
+            let snapshot = params
+                .get("snapshot")
+                .ok_or(failure(INVALID_PARAMS, "`restore` takes {snapshot}"))?;
+            session
+                .restore(Snapshot::from_json(snapshot)?)
+                .boxed()
+                .await?;
+            json!({})
+        }
+        _ => {
+            let known = "subagent, pi_subagent, user, notices, snapshot, restore, subscribe, $/cancelRequest";
+            return Err(failure(
+                METHOD_NOT_FOUND,
+                format!("there is no method {method:.80?}; the methods: {known}"),
+            ));
+        }
+    })
+}

@@ -1,0 +1,144 @@
+//! `subagent run`: one task, to its end.
+
+use std::{
+    io::{self, Read},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use subagent::{Report, Status, SubagentId, Task, WaitFor};
+
+use crate::{
+    cli::{Common, RunArgs},
+    host::{DefaultGrant, Host},
+    show,
+    signals::Signals,
+    watch::{Style, Watcher},
+};
+
+/// More than any prompt may be, so that the library refuses the excess by name.
+const MOST_STDIN: u64 = 2 << 20;
+
+pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
+    ensure!(
+        args.task.is_some() || common.carry_on,
+        "say what to do: subagent run \"TASK\""
+    );
+    let task = args
+        .task
+        .clone()
+        .map(|prompt| task(prompt, common, &args))
+        .transpose()?;
+    let host = Host::open(common, DefaultGrant::AllButBash).await?;
+    let style = if args.json {
+        Style::Json
+    } else {
+        Style::for_stderr()
+    };
+    let ran = async {
+        let watcher = Watcher::new(&host.session, style).await?;
+        let signals = Signals::listen()?;
+        let subagents = host.carry_on(common).await?;
+        let has_main = match task {
+            Some(task) => host.session.prompt(task).await.map(|_| true)?,
+            None => host.session.continue_main_agent().await?.is_some(),
+        };
+        let ids = if has_main || subagents.is_empty() {
+            vec![SubagentId::MAIN]
+        } else {
+            subagents
+        };
+        finish(&host, watcher, signals, ids, args.json).await
+    };
+    let ran = ran.await;
+    host.supervisor.shutdown().await;
+    ran
+}
+
+fn task(mut prompt: String, common: &Common, args: &RunArgs) -> Result<Task> {
+    if prompt == "-" {
+        let mut bytes = Vec::new();
+        io::stdin()
+            .take(MOST_STDIN)
+            .read_to_end(&mut bytes)
+            .context("stdin")?;
+        prompt = encoding_rs::UTF_8.decode(&bytes).0.into();
+    }
+    let mut task = Task::new(&args.agent, prompt);
+    // A flag says more than the agent's file does.
+    if let Some(model) = &common.model {
+        task = task.model(model);
+    }
+    if let Some(thinking) = common.thinking {
+        task = task.thinking(thinking);
+    }
+    Ok(args
+        .timeout
+        .map(Duration::from_secs)
+        .into_iter()
+        .fold(task, Task::timeout))
+}
+
+/// Shows progress until `ids` have ended or a signal comes, and then what they came to.
+pub async fn finish(
+    host: &Host,
+    mut watcher: Watcher,
+    mut signals: Signals,
+    ids: Vec<SubagentId>,
+    json: bool,
+) -> Result<ExitCode> {
+    let user = host.session.user();
+    let ended = async {
+        tokio::select! {
+            joined = user.join(ids.clone(), WaitFor::All, None) => (joined, None),
+            code = signals.next() => {
+                host.session.stop().await.ok();
+                (user.join(ids.clone(), WaitFor::All, None).await, Some(code))
+            }
+        }
+    };
+    let (joined, signalled) = watcher.during(ended).await?;
+    let reports = joined?
+        .reports
+        .into_iter()
+        .collect::<Result<Vec<Report>, _>>();
+    let reports = reports
+        .ok()
+        .context("the session has nothing to continue: give a task")?;
+    let usage = host.session.usage().await?;
+    let worst = reports
+        .iter()
+        .find(|report| report.status != Status::Completed)
+        .unwrap_or(&reports[0]);
+    let output = reports
+        .iter()
+        .filter_map(|report| report.output.clone())
+        .reduce(|all, next| all + "\n\n" + &next);
+
+    if json {
+        show::print_json(&json!({
+            "type": "result", "session": host.session.id(), "status": worst.status, "reason": worst.reason,
+            "failure": worst.failure, "output": output, "usage": usage,
+        }))?;
+    } else {
+        output.as_deref().map(print_answer).transpose()?;
+        if let Some(failure) = &worst.failure {
+            show::note(format_args!("{}: {failure}", show::standing(worst).1));
+        }
+        show::note(format_args!("usage: {}", show::usage_in_full(&usage)));
+    }
+    if signalled.is_some() && host.archived {
+        show::note(format_args!(
+            "to carry on: subagent run --session {} --continue",
+            host.session.id()
+        ));
+    }
+    Ok(signalled.unwrap_or(ExitCode::from(u8::from(worst.status != Status::Completed))))
+}
+
+/// The answer ends with one line end, whether or not the model wrote one.
+fn print_answer(answer: &str) -> io::Result<()> {
+    show::print(answer.strip_suffix('\n').unwrap_or(answer))
+}

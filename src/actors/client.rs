@@ -370,11 +370,13 @@ impl Client {
             });
         }
         let (caller, call) = (self.caller, self.call());
-        let collected = self.session.read(move |state| {
+        let collected = self.session.call(move |state, reply| {
+            let uncollected = seen.clone();
             seen.iter_mut()
                 .flatten()
                 .for_each(|seen| state.collect(caller, call, seen));
-            Ok(seen)
+            // While the journal fails, results are still handed over, but no receipt is shown.
+            state.reply_either(reply, seen, uncollected);
         });
         let collected = collected.await?.into_iter().zip(outputs);
         Ok(collected

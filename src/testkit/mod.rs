@@ -2,11 +2,13 @@
 //!
 //! - [`ScriptedModel`] gives the replies that a test asks for, in process or behind a server.
 //! - [`kill_subagent`], its siblings and [`FaultyDisk`] break a running supervisor.
+//! - [`Stress`] does all of that at random, with your tools, and checks the invariants.
 
 mod faults;
 mod model;
 mod script;
 mod server;
+mod stress;
 
 pub use faults::{
     FaultyDisk, crash, kill_archivist, kill_semaphore, kill_session, kill_subagent,
@@ -15,3 +17,4 @@ pub use faults::{
 pub use model::{Log, Scene, ScriptedModel};
 pub use script::{Fault, Step, script};
 pub use server::Server;
+pub use stress::{Clock, Stress, StressReport, Violation};

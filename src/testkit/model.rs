@@ -36,6 +36,26 @@ pub struct Scene {
 }
 
 impl Scene {
+    pub(super) fn of(request: &Request) -> Self {
+        Self {
+            place: Some(request.place.clone()),
+            system: request.system.into(),
+            messages: request.messages.to_vec(),
+            tools: request.tools.iter().map(|tool| tool.name.clone()).collect(),
+            thinking: request.thinking,
+            at: tokio::time::Instant::now(),
+        }
+    }
+
+    /// Says why a strict provider would refuse the history.
+    pub(super) fn check(&self) -> Result<(), String> {
+        check_history(&self.messages)?;
+        match self.messages.last().map(|message| &**message) {
+            Some(Message::Assistant(_)) => Err("the history ends with a reply".into()),
+            _ => Ok(()),
+        }
+    }
+
     /// The user messages, in order.
     pub fn user_messages(&self) -> impl DoubleEndedIterator<Item = &str> {
         self.messages.iter().filter_map(|message| match &**message {
@@ -250,7 +270,7 @@ impl ScriptedModel {
             attempt = std::mem::replace(attempts, *attempts + 1);
         });
         let open = Open(self.log.clone());
-        let step = check(&scene).and_then(|()| (self.decide)(&scene));
+        let step = scene.check().and_then(|()| (self.decide)(&scene));
         let mut step =
             step.inspect_err(|why| self.log.send_modify(|log| log.rejected.push(why.clone())))?;
         if let Some(gate) = &step.gate {
@@ -307,14 +327,6 @@ impl ScriptedModel {
     }
 }
 
-fn check(scene: &Scene) -> Result<(), String> {
-    check_history(&scene.messages)?;
-    match scene.messages.last().map(|message| &**message) {
-        Some(Message::Assistant(_)) => Err("the history ends with a reply".into()),
-        _ => Ok(()),
-    }
-}
-
 /// A reply that is ready to be played.
 pub(super) struct Performance {
     pub text: String,
@@ -339,14 +351,7 @@ impl Model for ScriptedModel {
     }
 
     fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a> {
-        let scene = Scene {
-            place: Some(request.place.clone()),
-            system: request.system.into(),
-            messages: request.messages.to_vec(),
-            tools: request.tools.iter().map(|tool| tool.name.clone()).collect(),
-            thinking: request.thinking,
-            at: tokio::time::Instant::now(),
-        };
+        let scene = Scene::of(&request);
         Box::pin(async move {
             let performance = self.begin(scene).await.map_err(ModelError::Fatal)?;
             match performance.fault {

@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::{
     State,
     active::{Active, Course, Shown, Wait},
+    handle::Reply,
 };
 use crate::{
     actors::{
@@ -340,6 +341,14 @@ impl State {
                 .receipts
                 .push(caller.party);
         }
+    }
+
+    /// Replies with `written` once that is so, or with `unwritten` if the journal fails.
+    pub fn reply_either<T: Send + 'static>(&mut self, reply: Reply<T>, written: T, unwritten: T) {
+        self.after_write(move |state, outcome| {
+            let value = if outcome.is_ok() { written } else { unwritten };
+            let _ = reply.send(state.outbox.may_show(outcome).map(|()| value));
+        });
     }
 
     /// What a tool call shows its model takes effect with that call's result, and not without it.

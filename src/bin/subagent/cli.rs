@@ -56,6 +56,8 @@ pub enum Command {
     Show(ShowArgs),
     /// Delete now the runs that the retention limits allow
     Prune,
+    /// Run random trees, operations and faults, and check the invariants
+    Stress(StressArgs),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -85,6 +87,19 @@ pub struct RunArgs {
     /// Stop the main agent after this much working time
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct StressArgs {
+    /// The seed of the first scenario [default: a random one]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// How many scenarios to run
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    pub scenarios: u64,
+    /// Use only this clock [default: real for one seed in eight]
+    #[arg(long, value_parser = ["paused", "real"])]
+    pub clock: Option<String>,
 }
 
 #[derive(Args)]

@@ -12,6 +12,7 @@ mod run;
 mod show;
 mod signals;
 mod stdio;
+mod stress;
 mod watch;
 
 use std::{io, process::ExitCode};
@@ -59,6 +60,7 @@ async fn dispatch(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
         Some(Command::Sessions { json }) => archive::sessions(json),
         Some(Command::Show(args)) => archive::show(&common, &args),
         Some(Command::Prune) => archive::prune(),
+        Some(Command::Stress(args)) => stress::main(&args),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "subagent", &mut script);

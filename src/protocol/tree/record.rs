@@ -320,6 +320,11 @@ impl Record {
         if continued {
             self.latest.subscribed = last.subscribed;
             self.latest.spent = last.spent;
+            // Whoever collected the last generation has been handed these as undelivered.
+            if last.receipts.is_empty() {
+                self.latest.live.steers_accepted = last.steers.len() as u32;
+                self.latest.steers = last.steers;
+            }
         }
         self.announce_start(event.at);
     }

@@ -1,0 +1,45 @@
+//! `subagent stress`: the test kit's random driver.
+
+use std::{fs, process::ExitCode, thread};
+
+use subagent::testkit::{Clock, Stress};
+
+use crate::{cli::StressArgs, show};
+
+pub fn main(args: &StressArgs) -> anyhow::Result<ExitCode> {
+    let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let clock = match args.clock.as_deref() {
+        Some("paused") => Clock::Paused,
+        Some(_) => Clock::Real,
+        None => Clock::Both,
+    };
+    show::print(format_args!("seed {seed}"))?;
+    // Only a whole process can tell whether a file or socket was left open.
+    let descriptors = || fs::read_dir("/dev/fd").map(Iterator::count);
+    let before = descriptors()?;
+    let stress = Stress::new()
+        .seed(seed)
+        .scenarios(args.scenarios)
+        .clock(clock);
+    let report = stress.threads(thread::available_parallelism()?.get()).run();
+    let leaked = descriptors()?.saturating_sub(before);
+
+    if let Some(violation) = report.violations.first() {
+        let clock = args
+            .clock
+            .as_ref()
+            .map(|clock| format!(" --clock {clock}"))
+            .unwrap_or_default();
+        show::print(format_args!(
+            "to replay: subagent stress --seed {} --scenarios 1{clock}",
+            violation.seed
+        ))?;
+    }
+    if leaked > 0 {
+        show::print(format_args!("{leaked} files or sockets were left open"))?;
+    }
+    show::print(&report)?;
+    Ok(ExitCode::from(u8::from(
+        !report.violations.is_empty() || leaked > 0,
+    )))
+}

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use subagent::{
     BUILT_IN_TOOLS, Message, SubagentId, Supervisor, Task,
     config::{Config, Sources},
+    models::Price,
     testkit::{Fault, Scene, ScriptedModel, Step},
 };
 
@@ -15,10 +16,19 @@ use crate::{
     host::Host,
     run, show,
     signals::Signals,
+    tui,
     watch::{Style, Watcher},
 };
 
 const TASK: &str = "Audit this project, and write a report.";
+const GREETING: &str = "The model in this demo is scripted. The actors, tools and archive are real.
+Look for a steer, a cancel, a crash with its restart, and a follow-up.";
+const PRICE: Price = Price {
+    input: 3.0,
+    output: 15.0,
+    cache_read: 0.0,
+    cache_write: 0.0,
+};
 const FILES: [(&str, &str); 3] = [
     (
         "src/cart.rs",
@@ -35,6 +45,9 @@ const FILES: [(&str, &str); 3] = [
 ];
 
 pub async fn main(args: DemoArgs) -> Result<ExitCode> {
+    if args.ui {
+        tui::require_terminal()?;
+    }
     let scratch = tempfile::tempdir()?;
     let workspace = scratch.path().join("shop");
     fs::create_dir_all(workspace.join("src"))?;
@@ -51,8 +64,12 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
     } else {
         20
     });
-    let model = ScriptedModel::with(move |scene| reply(scene, beat)).named("scripted/demo");
-    let config = Config::watch(Sources::default().agent_folder(scratch.path().join("agent")))?;
+    let mut model = ScriptedModel::with(move |scene| reply(scene, beat)).named("scripted/demo");
+    if args.ui {
+        model = model.price(PRICE);
+    }
+    let sources = Sources::default().agent_folder(scratch.path().join("agent"));
+    let config = Config::watch(sources.set("widgetMode", "progress"))?;
     let builder = Supervisor::builder()
         .model(model)
         .config(config.clone())
@@ -68,8 +85,15 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
         _log: None,
     };
 
-    show::note("The model in this demo is scripted. The actors, tools and archive are real.");
-    show::note("Look for a steer, a cancel, a crash with its restart, and a follow-up.\n");
+    if args.ui {
+        let opening = tui::Opening {
+            greeting: format!("{GREETING}\nIts prices are made up. Press Enter to begin."),
+            draft: TASK.into(),
+            ..Default::default()
+        };
+        return tui::run(host, opening).await;
+    }
+    show::note(format_args!("{GREETING}\n"));
     let (watcher, signals) = (
         Watcher::new(&host.session, style).await?,
         Signals::listen()?,

@@ -13,6 +13,7 @@ mod show;
 mod signals;
 mod stdio;
 mod stress;
+mod tui;
 mod watch;
 
 use std::{io, process::ExitCode};
@@ -49,9 +50,7 @@ fn main() -> ExitCode {
 
 async fn dispatch(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
     match command {
-        None => Ok(Cli::command()
-            .print_help()
-            .map(|()| ExitCode::from(MISUSE))?),
+        None => tui::main(&common).await,
         Some(Command::Demo(args)) => demo::main(args).await,
         Some(Command::Run(args)) => run::main(&common, args).await,
         Some(Command::Rpc) => rpc::main(&common).await,

@@ -1,0 +1,302 @@
+//! The whole state of the UI, and how each message changes it.
+
+use std::{sync::Arc, time::Duration};
+
+use crossterm::event::{Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
+use subagent::{Info, Reason, SubagentId, Usage, config::Definitions};
+use tokio::time::Instant;
+
+use super::{
+    agents::Agents,
+    chat::Chat,
+    conversations::Conversations,
+    editor::Editor,
+    message::{Call, Command, Look, Message, Purpose},
+    questions::Questions,
+    settings::Settings,
+    text,
+    transcript::{Tone, Transcript},
+};
+
+/// The exit status after Ctrl-C.
+const INTERRUPTED: u8 = 130;
+/// An Esc this soon after the one that led to the chat is a bounce, and cancels nothing.
+const BOUNCE: Duration = Duration::from_millis(500);
+
+pub struct App {
+    pub world: World,
+    pub page: Page,
+    pub chat: Chat,
+    pub conversations: Conversations,
+    pub agents: Agents,
+    pub settings: Settings,
+    pub questions: Questions,
+    /// Has the keyboard before the page.
+    pub form: Option<Form>,
+    /// Has the keyboard before all else.
+    pub confirm: Option<Confirm>,
+    /// What the last action came to. It stays until the next key.
+    pub flash: Option<(Tone, String)>,
+    esc_counts_from: Instant,
+}
+
+/// What the pages show.
+#[derive(Default)]
+pub struct World {
+    pub main: Option<Info>,
+    /// Depth first.
+    pub tree: Vec<Info>,
+    pub usage: Usage,
+    pub definitions: Arc<Definitions>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Page {
+    Chat,
+    Conversations,
+    Agents,
+    Settings,
+}
+
+/// A text that is being typed for something other than the chat.
+pub struct Form {
+    pub purpose: Purpose,
+    pub editor: Editor,
+}
+
+/// A question to which `y` is yes.
+pub struct Confirm {
+    pub question: String,
+    pub then: Command,
+}
+
+/// What a page makes of a key.
+pub enum Intent {
+    Call(Call),
+    Type(Form),
+    Confirm(Confirm),
+    Open(Page),
+    /// It cannot be done, for this reason.
+    Refuse(String),
+    Leave,
+}
+
+impl Page {
+    pub const ALL: [Self; 4] = [
+        Self::Chat,
+        Self::Conversations,
+        Self::Agents,
+        Self::Settings,
+    ];
+
+    fn step(self, by: usize) -> Self {
+        Self::ALL[(self as usize + by) % Self::ALL.len()]
+    }
+}
+
+impl Form {
+    pub fn new(purpose: Purpose, text: &str) -> Self {
+        let editor = Editor::new(text);
+        Self { purpose, editor }
+    }
+}
+
+impl World {
+    /// The main agent, if it is at work.
+    pub fn busy_main(&self) -> Option<&Info> {
+        self.main.as_ref().filter(|main| !main.status.has_ended())
+    }
+
+    fn is_cut_off(&self) -> bool {
+        let mut all = self.main.iter().chain(&self.tree);
+        all.any(|info| info.depth <= 1 && info.reason.is_some_and(Reason::can_continue))
+    }
+}
+
+impl App {
+    pub fn new(draft: &str, now: Instant) -> Self {
+        Self {
+            world: World::default(),
+            page: Page::Chat,
+            chat: Chat::new(draft),
+            conversations: Conversations::default(),
+            agents: Agents::default(),
+            settings: Settings::default(),
+            questions: Questions::default(),
+            form: None,
+            confirm: None,
+            flash: None,
+            esc_counts_from: now,
+        }
+    }
+
+    pub fn transcript(&mut self) -> &mut Transcript {
+        &mut self.chat.transcript
+    }
+
+    /// The conversation that the user has before their eyes.
+    pub fn focus(&self) -> Option<SubagentId> {
+        let selected = self.conversations.selected().map(|info| info.id);
+        selected.filter(|_| self.page == Page::Conversations)
+    }
+
+    pub fn update(&mut self, message: Message, now: Instant) -> Option<Command> {
+        let focus = self.focus();
+        let command = self.apply(message, now);
+        // Selecting is what collects, however briefly the selection lasts.
+        let is_new = self.focus().is_some_and(|id| Some(id) != focus);
+        let receipt = self.conversations.receipt().filter(|_| is_new);
+        command.or(receipt.map(Command::Call))
+    }
+
+    fn apply(&mut self, message: Message, now: Instant) -> Option<Command> {
+        match message {
+            Message::Input(Event::Key(key)) if key.kind != KeyEventKind::Release => {
+                return self.key(key, now);
+            }
+            Message::Input(Event::Paste(text)) => self.paste(&text),
+            Message::Input(_) => {}
+            Message::Event(event) => return self.chat.event(&event).map(Command::Call),
+            Message::Delta(delta) => self.transcript().delta(&delta),
+            Message::Looked(look) => self.looked(*look, now),
+            Message::Defined(definitions) => self.defined(definitions),
+            Message::Asked(question) => self.questions.push(question, now),
+            Message::Prompted(generation, text) => self.transcript().prompt(generation, text),
+            Message::Replied(turn, text) => self.transcript().mend(turn, text),
+            Message::Spawned(id) => {
+                self.conversations.select_when_listed(id);
+                if self.page == Page::Agents && self.form.is_none() {
+                    self.page = Page::Conversations;
+                }
+            }
+            Message::Done(text) => self.flash = Some((Tone::Good, text)),
+            Message::Refused(call, why) => {
+                self.flash = Some((Tone::Bad, why));
+                match call {
+                    Call::Submit(purpose, text)
+                        if purpose != Purpose::Chat && self.form.is_none() =>
+                    {
+                        self.form = Some(Form::new(purpose, &text));
+                    }
+                    Call::Submit(_, text) => self.chat.give_back(&text),
+                    _ => {}
+                }
+            }
+        }
+        None
+    }
+
+    fn looked(&mut self, look: Look, now: Instant) {
+        let was_cut_off = self.world.is_cut_off();
+        let world = &mut self.world;
+        (world.main, world.tree, world.usage) = (look.main, look.tree, look.usage);
+        self.conversations.update(&world.tree, look.detail);
+        self.questions.withdraw(&look.withdrawn, now);
+        if !was_cut_off && world.is_cut_off() {
+            let text = "Some work was interrupted. /continue carries it on.";
+            self.transcript().note(Tone::Warning, text);
+        }
+        let told = self.chat.transcript.notices(&look.notices);
+        if self.page != Page::Chat && self.flash.is_none() {
+            self.flash = told;
+        }
+    }
+
+    fn defined(&mut self, definitions: Arc<Definitions>) {
+        for problem in &definitions.problems {
+            if !self.world.definitions.problems.contains(problem) {
+                self.transcript().note(Tone::Warning, problem.to_string());
+            }
+        }
+        self.world.definitions = definitions;
+    }
+
+    fn paste(&mut self, text: &str) {
+        match (&self.confirm, &mut self.form, self.page) {
+            (Some(_), ..) | (None, None, Page::Agents | Page::Settings) => {}
+            (None, Some(form), _) => form.editor.paste(text),
+            (None, None, Page::Chat) => self.chat.editor.paste(text),
+            (None, None, Page::Conversations) => self.conversations.paste(text, &self.world.tree),
+        }
+    }
+
+    fn key(&mut self, key: KeyEvent, now: Instant) -> Option<Command> {
+        self.flash = None;
+        let control = match key.code {
+            KeyCode::Char(letter) if key.modifiers == KeyModifiers::CONTROL => Some(letter),
+            _ => None,
+        };
+        if let Some(Confirm { then, .. }) = self.confirm.take() {
+            return match (control, key.code, then) {
+                (Some('c'), _, Command::Exit(_)) => Some(Command::Exit(INTERRUPTED)),
+                (None, KeyCode::Char('y' | 'Y'), then) => Some(then),
+                _ => None,
+            };
+        }
+        let intent = match control {
+            Some('c') => return self.leave(INTERRUPTED),
+            Some('l') => return Some(Command::Repaint),
+            Some(letter @ ('y' | 'n')) => self.questions.answer(letter == 'y', now),
+            _ if self.questions.scroll(key) => None,
+            _ => self.page_key(key, now),
+        };
+        match intent? {
+            Intent::Call(call) => return Some(Command::Call(call)),
+            Intent::Leave => return self.leave(0),
+            Intent::Type(form) => self.form = Some(form),
+            Intent::Confirm(confirm) => self.confirm = Some(confirm),
+            Intent::Open(page) => self.page = page,
+            Intent::Refuse(why) => self.flash = Some((Tone::Warning, why)),
+        }
+        None
+    }
+
+    fn page_key(&mut self, key: KeyEvent, now: Instant) -> Option<Intent> {
+        if let Some(mut form) = self.form.take() {
+            if key.code == KeyCode::Esc {
+                return None;
+            }
+            return Some(match form.editor.key(key) {
+                Some(text) => Intent::Call(Call::Submit(form.purpose, text)),
+                None => Intent::Type(form),
+            });
+        }
+        let world = &self.world;
+        match (key.code, self.page) {
+            (KeyCode::Tab, Page::Chat) if self.chat.complete() => None,
+            (KeyCode::Tab, page) => Some(Intent::Open(page.step(1))),
+            (KeyCode::BackTab, page) => Some(Intent::Open(page.step(Page::ALL.len() - 1))),
+            (KeyCode::Esc, Page::Conversations) if self.conversations.back(&world.tree) => None,
+            (KeyCode::Esc, Page::Chat) if now >= self.esc_counts_from => {
+                Some(Intent::Call(Call::Interrupt))
+            }
+            (KeyCode::Esc, _) => {
+                self.esc_counts_from = now + BOUNCE;
+                Some(Intent::Open(Page::Chat))
+            }
+            (_, Page::Chat) => self.chat.key(key),
+            (_, Page::Conversations) => self.conversations.key(key, &world.tree),
+            (_, Page::Agents) => self.agents.key(key, &world.definitions),
+            (_, Page::Settings) => self.settings.key(key, &world.definitions),
+        }
+    }
+
+    fn leave(&mut self, status: u8) -> Option<Command> {
+        let active = self
+            .world
+            .tree
+            .iter()
+            .filter(|info| !info.status.has_ended());
+        let who = match (self.world.busy_main(), active.count()) {
+            (None, 0) => return Some(Command::Exit(status)),
+            (Some(_), 0) => "the main agent".into(),
+            (None, count) => text::counted(count, "subagent"),
+            (Some(_), count) => format!("the main agent and {}", text::counted(count, "subagent")),
+        };
+        self.confirm = Some(Confirm {
+            question: format!("Stop {who}, and leave?"),
+            then: Command::Exit(status),
+        });
+        None
+    }
+}

@@ -1,0 +1,286 @@
+//! All the UI's dealings with the session.
+//!
+//! Events only say that something has changed: the tree is then read again, so no rule of the
+//! library is repeated here, and a burst of events costs one reading.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, OptionFuture},
+    stream::FuturesUnordered,
+};
+use subagent::{
+    Approval, Approvals, Code, Delta, Event, EventKind, Phase, Result, Session, SubagentId,
+    Subscription, Task, WaitFor,
+    config::{Config, Definitions},
+};
+use tokio::{
+    sync::{Mutex, watch},
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    message::{Call, Detail, Look, Message, Purpose, awaits_receipt},
+    questions::Question,
+};
+use crate::show;
+
+/// The time between two readings of a tree that is active or changing.
+const PACE: Duration = Duration::from_millis(100);
+const CLOSED: &str = "the session has closed";
+
+pub struct Link {
+    caller: Caller,
+    events: Subscription<Arc<Event>>,
+    deltas: Subscription<Delta>,
+    definitions: watch::Receiver<Arc<Definitions>>,
+    approvals: Approvals,
+    unanswered: BTreeMap<u64, Approval>,
+    asked: u64,
+    calls: FuturesUnordered<BoxFuture<'static, Option<Message>>>,
+    looking: Option<BoxFuture<'static, Result<Look>>>,
+    /// When to read the tree next. While nothing happens, never.
+    due: Option<Instant>,
+    focus: Option<SubagentId>,
+    detail: Option<Detail>,
+}
+
+#[derive(Clone)]
+struct Caller {
+    user: Session,
+    config: Config,
+    /// Keeps what is said to the main agent in the order in which it was typed.
+    floor: Arc<Mutex<()>>,
+}
+
+impl Link {
+    pub async fn new(session: &Session, config: &Config) -> Result<Self> {
+        let mut definitions = config.subscribe();
+        definitions.mark_changed();
+        Ok(Self {
+            caller: Caller {
+                user: session.user(),
+                config: config.clone(),
+                floor: Arc::default(),
+            },
+            events: session.subscribe().await?.1,
+            deltas: session.deltas(),
+            definitions,
+            approvals: session.approvals(),
+            unanswered: BTreeMap::new(),
+            asked: 0,
+            calls: FuturesUnordered::new(),
+            looking: None,
+            due: Some(Instant::now()),
+            focus: None,
+            detail: None,
+        })
+    }
+
+    /// Begins a call. What it comes to is a later message.
+    pub fn start(&mut self, call: Call) {
+        if let Call::Answer(question, allow) = call
+            && let Some(approval) = self.unanswered.remove(&question)
+        {
+            return approval.answer(allow);
+        }
+        let caller = self.caller.clone();
+        self.calls.push(Box::pin(async move {
+            let outcome = caller.perform(call.clone()).await;
+            outcome.unwrap_or_else(|error| Some(Message::Refused(call, error.message)))
+        }));
+    }
+
+    /// The next thing to show, with `focus` as the selected conversation. Dropping the future
+    /// loses nothing.
+    pub async fn next(&mut self, focus: Option<SubagentId>) -> anyhow::Result<Message> {
+        if std::mem::replace(&mut self.focus, focus) != focus {
+            self.look_within(Duration::ZERO);
+        }
+        loop {
+            let due = self.due.filter(|_| self.looking.is_none());
+            let message = tokio::select! {
+                Some(()) = OptionFuture::from(due.map(sleep_until)) => {
+                    let look = self.caller.clone().look(focus, self.detail.take());
+                    (self.due, self.looking) = (None, Some(look.boxed()));
+                    None
+                }
+                Some(look) = OptionFuture::from(self.looking.as_mut()) => Some(self.looked(look?)),
+                Some(message) = self.calls.next() => {
+                    self.look_within(Duration::ZERO);
+                    message
+                }
+                Ok(()) = self.definitions.changed() => {
+                    Some(Message::Defined(self.definitions.borrow_and_update().clone()))
+                }
+                approval = self.approvals.recv() => Some(self.ask(approval.context(CLOSED)?)),
+                // A reply that has lost a piece is mended when it is whole.
+                delta = self.deltas.recv() => (delta.context(CLOSED)?.ok())
+                    .filter(|delta| delta.subagent_id == SubagentId::MAIN)
+                    .map(Message::Delta),
+                event = self.events.recv() => {
+                    self.look_within(PACE);
+                    event.context(CLOSED)?.ok().filter(|event| is_for_chat(event)).map(Message::Event)
+                }
+            };
+            if let Some(message) = message {
+                return Ok(message);
+            }
+        }
+    }
+
+    fn look_within(&mut self, delay: Duration) {
+        let latest = Instant::now() + delay;
+        self.due = Some(self.due.map_or(latest, |due| due.min(latest)));
+    }
+
+    fn looked(&mut self, mut look: Look) -> Message {
+        (self.looking, self.detail) = (None, look.detail.clone());
+        if (look.main.iter().chain(&look.tree)).any(|info| !info.status.has_ended()) {
+            self.look_within(PACE);
+        }
+        let withdrawn = (self.unanswered).extract_if(.., |_, approval| approval.is_withdrawn());
+        look.withdrawn = withdrawn.map(|(question, _)| question).collect();
+        Message::Looked(look.into())
+    }
+
+    fn ask(&mut self, approval: Approval) -> Message {
+        self.asked += 1;
+        let question = Question::new(self.asked, &approval);
+        self.unanswered.insert(self.asked, approval);
+        Message::Asked(question)
+    }
+}
+
+fn is_for_chat(event: &Event) -> bool {
+    match event.kind {
+        EventKind::Spawned { parent, .. } => parent == SubagentId::MAIN,
+        _ => event.subagent_id == SubagentId::MAIN,
+    }
+}
+
+impl Caller {
+    async fn look(self, focus: Option<SubagentId>, before: Option<Detail>) -> Result<Look> {
+        // First, since whoever watches a conversation end needs no notice of that.
+        let detail = OptionFuture::from(focus.map(|id| self.detail(id, before))).await;
+        let mut tree = self.user.subscribe().await?.0;
+        let has_main = tree.first().is_some_and(|first| first.depth == 0);
+        Ok(Look {
+            main: has_main.then(|| tree.remove(0)),
+            tree,
+            usage: self.user.usage().await?,
+            // While the archive cannot be written, they wait.
+            notices: self.user.notices().await.unwrap_or_default(),
+            // It may have been removed meanwhile.
+            detail: detail.and_then(Result::ok),
+            withdrawn: Vec::new(),
+        })
+    }
+
+    async fn detail(&self, id: SubagentId, before: Option<Detail>) -> Result<Detail> {
+        let subagent = self.user.subagent(id);
+        let inspection = subagent.inspect().await?;
+        if awaits_receipt(&inspection) {
+            self.collect(id).await?;
+        }
+        let is_final = |before: &Detail| {
+            before.inspection.run == inspection.run && before.inspection.status.has_ended()
+        };
+        let streaming = subagent
+            .streaming()
+            .filter(|_| !inspection.status.has_ended());
+        let output = match (before.filter(is_final), streaming) {
+            (Some(before), _) => before.output,
+            (None, Some(text)) => text.into(),
+            (None, None) => match subagent.output().await {
+                Ok(output) => output.unwrap_or_default().into(),
+                Err(error) => {
+                    let preview = inspection.preview.as_deref().unwrap_or_default();
+                    format!("{preview}…\n\n({error})").into()
+                }
+            },
+        };
+        Ok(Detail { inspection, output })
+    }
+
+    async fn collect(&self, id: SubagentId) -> Result<()> {
+        let poll = self.user.join([id], WaitFor::All, Some(Duration::ZERO));
+        poll.await.map(drop)
+    }
+
+    async fn perform(&self, call: Call) -> Result<Option<Message>> {
+        let subagent = |id| self.user.subagent(id);
+        let done = match call {
+            Call::Submit(Purpose::Chat, text) => return self.say(text).await,
+            Call::Submit(Purpose::Steer(id), text) => {
+                subagent(id).steer(text).await?;
+                format!("{id} gets the message after its current step.")
+            }
+            Call::Submit(Purpose::Resume(id), text) => {
+                subagent(id).resume(text).await?;
+                format!("Resumed {id}.")
+            }
+            Call::Submit(Purpose::Spawn(agent), text) => {
+                let label = show::one_line(&text, 60);
+                let spawned = self.user.spawn(Task::new(agent, text).label(label)).await?;
+                return Ok(Some(Message::Spawned(spawned.id())));
+            }
+            Call::Submit(Purpose::Save(key), value) => {
+                self.config.save(key, value).await?;
+                format!("Saved {key}.")
+            }
+            Call::Interrupt => {
+                let _floor = self.floor.lock().await;
+                return match self.user.main_agent().cancel().await {
+                    Err(error) if error.code != Code::NotFound => Err(error),
+                    _ => Ok(None),
+                };
+            }
+            Call::Continue => self.carry_on().await?,
+            Call::Cancel(id) => format!("{id} is {}.", subagent(id).cancel().await?.status),
+            Call::Remove(id) => match subagent(id).remove().await?.len() {
+                ..=1 => format!("Removed {id}."),
+                all => format!("Removed {id} and the {} beneath it.", all - 1),
+            },
+            Call::Collect(id) => return self.collect(id).await.map(|()| None),
+            Call::ReadReply(turn, bytes) => {
+                let output = self.user.main_agent().output().await?;
+                let reply = output.filter(|output| output.len() == bytes);
+                return Ok(reply.map(|reply| Message::Replied(turn, reply)));
+            }
+            // Its call has stopped waiting.
+            Call::Answer(..) => return Ok(None),
+        };
+        Ok(Some(Message::Done(done)))
+    }
+
+    /// Steers the main agent if it is at work, and else prompts it.
+    async fn say(&self, text: String) -> Result<Option<Message>> {
+        let (_floor, main) = (self.floor.lock().await, self.user.main_agent());
+        let Err(refusal) = main.steer(&text).await else {
+            return Ok(None);
+        };
+        match refusal.code {
+            Code::NotFound | Code::NotRunning => {}
+            Code::Busy if matches!(main.info().await?.phase, Phase::Ending | Phase::Ended) => {
+                main.join().await?;
+            }
+            _ => return Err(refusal),
+        }
+        self.user.prompt(Task::new("main", &text)).await?;
+        Ok(Some(Message::Prompted(main.info().await?.generation, text)))
+    }
+
+    async fn carry_on(&self) -> Result<String> {
+        let _floor = self.floor.lock().await;
+        let subagents = self.user.continue_interrupted().await?;
+        let main = self.user.continue_main_agent().await?;
+        let subagents = subagents.into_iter().collect::<Result<Vec<_>>>()?.len();
+        Ok(match (subagents, main) {
+            (0, None) => "Nothing was interrupted.".into(),
+            _ => "The interrupted work goes on.".into(),
+        })
+    }
+}

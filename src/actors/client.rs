@@ -370,15 +370,21 @@ impl Client {
             });
         }
         let (caller, call) = (self.caller, self.call());
+        let uncollected = seen.clone();
         let collected = self.session.call(move |state, reply| {
-            let uncollected = seen.clone();
             seen.iter_mut()
                 .flatten()
                 .for_each(|seen| state.collect(caller, call, seen));
-            // While the journal fails, results are still handed over, but no receipt is shown.
-            state.reply_either(reply, seen, uncollected);
+            state.reply_if_written(reply, seen);
         });
-        let collected = collected.await?.into_iter().zip(outputs);
+        // Results are handed over without receipts while the journal fails, or if the session has
+        // closed since they ended.
+        let collected = match collected.await {
+            Ok(Some(collected)) => collected,
+            Err(error) if !self.session.has_closed_cleanly() => return Err(error),
+            _ => uncollected,
+        };
+        let collected = collected.into_iter().zip(outputs);
         Ok(collected
             .map(|(seen, output)| Ok((self.info(&seen?), output)))
             .collect())

@@ -75,7 +75,11 @@ impl Clock {
     }
 
     pub fn now(&self) -> Timestamp {
-        self.epoch_ms + self.origin.elapsed().as_millis() as u64
+        self.at(Instant::now())
+    }
+
+    pub fn at(&self, instant: Instant) -> Timestamp {
+        self.epoch_ms + (instant - self.origin).as_millis() as u64
     }
 }
 

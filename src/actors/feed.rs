@@ -91,7 +91,7 @@ impl<T: Clone> Subscriber<T> {
     }
 }
 
-/// Items from a session, in order, until it closes. It is also a [`futures::Stream`].
+/// Items in order, until their session closes or their generation ends. It is also a [`futures::Stream`].
 ///
 /// Reading slowly slows nobody: 65,536 items wait, and then [`Missed`] stands for the rest.
 #[derive(Debug)]
@@ -101,7 +101,7 @@ pub struct Subscription<T> {
 }
 
 impl<T> Subscription<T> {
-    /// The next item, or `None` once the session is closed. Dropping the future loses nothing.
+    /// The next item, or `None` at the end. Dropping the future loses nothing.
     pub async fn recv(&mut self) -> Option<Result<T, Missed>> {
         futures::StreamExt::next(self).await
     }

@@ -1,6 +1,6 @@
 //! One generation's resources. They outlive its actor and its turn task, which may both restart.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -8,9 +8,9 @@ use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::{environment::Site, plan::Plan, session::SessionRef};
+use super::{Feed, environment::Site, plan::Plan, session::SessionRef};
 use crate::{
-    protocol::{self, Caller, Place, RunId, SubagentId, Timestamp},
+    protocol::{self, Caller, Place, RunId, SubagentId},
     tools::{Scope, Worktree},
 };
 
@@ -28,7 +28,8 @@ pub struct Job {
     /// confirms that they are gone.
     pub busy: Arc<tokio::sync::Mutex<()>>,
     pub signals: watch::Sender<Signals>,
-    pub progress: Arc<Mutex<Progress>>,
+    pub progress: Arc<Progress>,
+    pub deltas: Feed<Delta>,
     pub site: OnceCell<Site>,
     pub scope: OnceLock<Arc<Scope>>,
     pub isolation: Mutex<Isolation>,
@@ -74,11 +75,17 @@ pub struct Isolation {
 /// What changes too fast to be an event.
 #[derive(Default)]
 pub struct Progress {
-    /// The text of the reply that is streaming in, or that last broke off.
+    pub draft: Mutex<Draft>,
+    /// When the model last sent anything.
+    pub heard_at: AtomicU64,
+}
+
+/// The reply that is streaming in, or that last broke off.
+#[derive(Default)]
+pub struct Draft {
     pub text: String,
     /// The turn that `text` belongs to, until it is retracted.
     pub turn: Option<u32>,
-    pub heard_at: Timestamp,
 }
 
 /// A piece of a model's text, as it streams in.

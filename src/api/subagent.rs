@@ -1,7 +1,10 @@
 //! The handle of one subagent.
 
 use super::Session;
-use crate::protocol::{Info, Inspection, Report, Result, SubagentId, WaitFor};
+use crate::{
+    actors::{Delta, Subscription},
+    protocol::{Info, Inspection, Report, Result, SubagentId, WaitFor},
+};
 
 /// One subagent, through all its generations. Dropping the handle does not stop it.
 ///
@@ -81,9 +84,19 @@ impl Subagent {
         Ok(Some(output).filter(|output| !output.is_empty()))
     }
 
+    /// Its model's text as it streams in, from now until its current generation ends.
+    pub async fn deltas(&self) -> Result<Subscription<Delta>> {
+        let (caller, id) = (self.session.client.caller, self.id);
+        self.session
+            .client
+            .session
+            .peek(move |state| state.deltas_of(caller, id))
+            .await
+    }
+
     /// The text of the reply that is streaming in, if one is. This asks no actor.
     pub fn streaming(&self) -> Option<String> {
         let progress = self.session.client.session.progress.get(&self.id)?;
-        Some(progress.lock().text.clone()).filter(|text| !text.is_empty())
+        Some(progress.draft.lock().text.clone()).filter(|text| !text.is_empty())
     }
 }

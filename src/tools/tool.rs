@@ -21,3 +21,13 @@ pub trait Tool: Send + Sync + 'static {
     /// The future is dropped to cancel. A call is never run a second time.
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a>;
 }
+
+impl<T: Tool + ?Sized> Tool for Arc<T> {
+    fn definition(&self) -> Arc<ToolDefinition> {
+        (**self).definition()
+    }
+
+    fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
+        (**self).call(cx, arguments)
+    }
+}

@@ -113,6 +113,7 @@ impl Drop for Active {
     /// Also when the session dies: blocking tools, which cannot be aborted, watch the token.
     fn drop(&mut self) {
         self.job.cancel.cancel();
+        self.job.deltas.close();
         self.job.signals.send_modify(|signals| signals.over = true);
     }
 }

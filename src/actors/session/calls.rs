@@ -1,6 +1,9 @@
 //! The steps that callers take.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -13,6 +16,7 @@ use super::{
 };
 use crate::{
     actors::{
+        Delta, Feed, Subscription,
         job::{Isolation, Job},
         plan::Plan,
         semaphore::Priority,
@@ -76,6 +80,14 @@ impl State {
             .descendants(id)
             .map(|record| self.seen(record))
             .collect()
+    }
+
+    pub fn deltas_of(&self, caller: Caller, id: SubagentId) -> Result<Subscription<Delta>> {
+        self.tree.find(caller, id, Access::Look)?;
+        Ok(match self.active.get(&id) {
+            Some(active) => active.job.deltas.subscribe(0),
+            None => Feed::default().subscribe(0),
+        })
     }
 
     /// The checkpoint of `history`, if that is in memory.
@@ -235,6 +247,7 @@ impl State {
             busy: Default::default(),
             signals: Default::default(),
             progress: Default::default(),
+            deltas: Default::default(),
             site: Default::default(),
             scope: Default::default(),
             isolation: Mutex::new(Isolation {
@@ -343,11 +356,11 @@ impl State {
         }
     }
 
-    /// Replies with `written` once that is so, or with `unwritten` if the journal fails.
-    pub fn reply_either<T: Send + 'static>(&mut self, reply: Reply<T>, written: T, unwritten: T) {
-        self.after_write(move |state, outcome| {
-            let value = if outcome.is_ok() { written } else { unwritten };
-            let _ = reply.send(state.outbox.may_show(outcome).map(|()| value));
+    /// Replies with `value` once this step is written, or with `None` if the journal fails.
+    pub fn reply_if_written<T: Send + 'static>(&mut self, reply: Reply<Option<T>>, value: T) {
+        self.after_write(move |state, written| {
+            let value = written.is_ok().then_some(value);
+            let _ = reply.send(state.outbox.may_show(written).map(|()| value));
         });
     }
 
@@ -379,12 +392,14 @@ impl State {
             .inspection(&record, info, &self.limits, &env.site.cwd);
         match self.active.get(&id) {
             Some(active) => {
-                let progress = active.job.progress.lock();
+                let (progress, draft) = (&active.job.progress, active.job.progress.draft.lock());
                 let activity = &mut inspection.info.activity;
-                activity.last_activity_at = activity.last_activity_at.max(progress.heard_at);
+                activity.last_activity_at = activity
+                    .last_activity_at
+                    .max(progress.heard_at.load(Relaxed));
                 inspection.last_tools = active.last_tools.iter().cloned().collect();
-                if !progress.text.is_empty() {
-                    inspection.latest_text = Some(text::tail(&progress.text, 2048).into());
+                if !draft.text.is_empty() {
+                    inspection.latest_text = Some(text::tail(&draft.text, 2048).into());
                 }
                 if let Some(site) = active.job.site.get() {
                     inspection.cwd.clone_from(&site.cwd);

@@ -73,7 +73,7 @@ impl State {
 
     /// Has the run's last files written.
     fn seal(&mut self, id: SubagentId, in_time: bool) {
-        let half_streamed = std::mem::take(&mut self.active(id).job.progress.lock().text);
+        let half_streamed = std::mem::take(&mut self.active(id).job.progress.draft.lock().text);
         self.say(id, half_streamed);
         self.close_calls(id);
         let record = self.record_of(id).clone();

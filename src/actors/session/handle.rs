@@ -36,9 +36,10 @@ pub struct Inner {
     pub env: Environment,
     pub deltas: Feed<Delta>,
     /// What is streaming in for each active subagent. Reading it takes no message.
-    pub progress: DashMap<SubagentId, Arc<Mutex<Progress>>>,
-    pub(super) actor: ActorRef<Step>,
-    pub(super) closing: AtomicBool,
+    pub progress: DashMap<SubagentId, Arc<Progress>>,
+    actor: ActorRef<Step>,
+    closing: AtomicBool,
+    closed_cleanly: AtomicBool,
     approver: Mutex<Option<mpsc::Sender<Approval>>>,
     mailbox: Arc<Semaphore>,
 }
@@ -61,6 +62,7 @@ impl SessionRef {
             progress: DashMap::with_shard_amount(4),
             actor,
             closing: AtomicBool::new(false),
+            closed_cleanly: AtomicBool::new(false),
             approver: Mutex::default(),
             mailbox: Semaphore::new(MAILBOX).into(),
         }))
@@ -127,6 +129,16 @@ impl SessionRef {
     /// Whether it has begun to close, or has died.
     pub fn is_closing(&self) -> bool {
         self.closing.load(Relaxed) || self.actor.get_status() > ractor::ActorStatus::Running
+    }
+
+    /// Whether it has closed with every end state in the archive.
+    pub fn has_closed_cleanly(&self) -> bool {
+        self.closed_cleanly.load(Relaxed)
+    }
+
+    pub(super) fn finish_closing(&self, cleanly: bool) {
+        self.closed_cleanly.store(cleanly, Relaxed);
+        self.actor.stop(None);
     }
 
     /// Begins to close it, if `drain` is given after the turns in progress or that long.

@@ -291,9 +291,7 @@ impl State {
         if self.active(id).is_given_up() {
             return;
         }
-        let mut progress = job.progress.lock();
-        (progress.text, progress.turn) = (String::new(), None);
-        drop(progress);
+        take(&mut *job.progress.draft.lock());
         let calls = match &*reply {
             Message::Assistant(parts) => Part::calls_of(parts).count() as u32,
             _ => 0,

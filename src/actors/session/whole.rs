@@ -137,7 +137,7 @@ impl State {
             self.mode.closing = Some(Closing::Writing);
             self.compact_journal(true);
             self.outbox.retry();
-            self.after_write(|state, _| state.me.actor.stop(None));
+            self.after_write(|state, written| state.me.finish_closing(written.is_ok()));
         } else {
             return false;
         }

@@ -219,21 +219,29 @@ async fn attempt(
     };
     let reply = {
         let mut completion = job.plan.model.complete(request, &mut listener);
+        let (clock, mut heard_at) = (&job.session.env.shared.clock, Instant::now());
         let mut silence = pin!(sleep(stall));
         let watched = poll_fn(|cx| {
             if let Poll::Ready(reply) = completion.as_mut().poll(cx) {
                 return Poll::Ready(reply);
             }
-            if heard.swap(false, Relaxed) {
-                silence.as_mut().reset(later(Instant::now(), stall));
-                job.progress.lock().heard_at = job.session.env.shared.clock.now();
+            if heard.load(Relaxed) {
+                heard.store(false, Relaxed);
+                heard_at = Instant::now();
+                job.progress.heard_at.store(clock.at(heard_at), Relaxed);
             }
-            let stalled = |()| {
-                Err(ModelError::transient(format!(
-                    "the model was silent for {stall:?}"
-                )))
-            };
-            silence.as_mut().poll(cx).map(stalled)
+            // Moving the timer only when it fires is far cheaper than for each token.
+            while silence.as_mut().poll(cx).is_ready() {
+                match later(heard_at, stall) {
+                    due if due > silence.deadline() => silence.as_mut().reset(due),
+                    _ => {
+                        return Poll::Ready(Err(ModelError::transient(format!(
+                            "the model was silent for {stall:?}"
+                        ))));
+                    }
+                }
+            }
+            Poll::Pending
         });
         watched.instrument(span.clone()).await
     };
@@ -255,21 +263,23 @@ struct Listener<'a> {
 }
 
 impl Listener<'_> {
-    fn delta(&self, turn: u32, reset: bool, text: &str) -> Delta {
-        Delta {
-            subagent_id: self.job.id(),
-            generation: self.job.place.generation,
-            turn,
-            reset,
-            text: text.into(),
+    fn publish(&self, turn: u32, reset: bool, text: &str) {
+        for feed in [&self.job.session.deltas, &self.job.deltas] {
+            feed.send(|| Delta {
+                subagent_id: self.job.id(),
+                generation: self.job.place.generation,
+                turn,
+                reset,
+                text: text.into(),
+            });
         }
     }
 
     /// Tells subscribers to forget a reply that broke off. It stays the output until there is more.
     fn retract(&self) {
-        let mut progress = self.job.progress.lock();
-        if let Some(turn) = progress.turn.take() {
-            self.job.session.deltas.send(|| self.delta(turn, true, ""));
+        let mut draft = self.job.progress.draft.lock();
+        if let Some(turn) = draft.turn.take() {
+            self.publish(turn, true, "");
         }
     }
 }
@@ -280,15 +290,12 @@ impl Stream for Listener<'_> {
         let Some(turn) = self.turn.filter(|_| !delta.is_empty()) else {
             return;
         };
-        let mut progress = self.job.progress.lock();
-        if progress.turn.replace(turn).is_none() {
-            progress.text.clear();
+        let mut draft = self.job.progress.draft.lock();
+        if draft.turn.replace(turn).is_none() {
+            draft.text.clear();
         }
-        progress.text.push_str(delta);
-        self.job
-            .session
-            .deltas
-            .send(|| self.delta(turn, false, delta));
+        draft.text.push_str(delta);
+        self.publish(turn, false, delta);
     }
 
     fn usage(&mut self, usage: Usage) {

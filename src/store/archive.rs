@@ -2,14 +2,16 @@
 
 use std::{fs, io, path::PathBuf, sync::Arc, time::SystemTime};
 
+use rustix::fs::OFlags;
+
 use super::{
     Cleanup, Lease, Pruned, Retention,
     files::{self, archive_error},
     journal, lock, retention, run,
 };
 use crate::protocol::{
-    Access, Caller, Code, Info, Limits, Log, Message, Party, Record, Result, Rules, Saved,
-    SessionId, Snapshot, SubagentId, Usage,
+    Caller, Code, Info, Limits, Log, Message, Party, Record, Result, Rules, Saved, SessionId,
+    Snapshot, SubagentId, Usage, text,
 };
 
 /// A storage folder, for looking at sessions whether or not a process is running them.
@@ -56,7 +58,8 @@ impl Archive {
             let id = folder.file_name()?.to_str()?.parse().ok()?;
             Some(SessionEntry { id, modified })
         };
-        let mut sessions: Vec<_> = files::folders(&self.storage).filter_map(entry).collect();
+        let ours = files::folders(&self.storage).filter(|folder| journal::is_in(folder));
+        let mut sessions: Vec<_> = ours.filter_map(entry).collect();
         sessions.sort_by_key(|session| std::cmp::Reverse(session.modified));
         sessions
     }
@@ -111,7 +114,9 @@ impl Archive {
 
     fn folder(&self, id: &SessionId) -> Result<PathBuf> {
         let folder = self.storage.join(id.as_str());
-        files::check_folder(&folder).map_err(|error| match error.kind() {
+        let journal = files::check_folder(&folder)
+            .and_then(|()| files::open(&folder.join(journal::FILE), OFlags::RDONLY));
+        journal.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => {
                 Code::NotFound.with(format!("{} has no session {id}", self.storage.display()))
             }
@@ -165,6 +170,9 @@ impl ArchivedSession {
     pub fn transcript(&self, id: SubagentId) -> Result<Vec<Arc<Message>>> {
         let record = self.record(id)?;
         let mut history = record.history.clone();
+        if record.latest.has_ended() && !history.exists() {
+            return Err(Code::NotResumable.with(format!("the history of {id} is gone")));
+        }
         if !record.latest.has_ended() {
             let run = record.latest.run.clone();
             history.logs.push(Log {
@@ -182,9 +190,11 @@ impl ArchivedSession {
     }
 
     fn record(&self, id: SubagentId) -> Result<&Arc<Record>> {
-        self.state
-            .tree
-            .find(Caller::outside(Party::User), id, Access::Look)
+        let tree = &self.state.tree;
+        tree.get(id).ok_or_else(|| {
+            let known = text::some_of(tree.records().map(|record| record.id));
+            Code::NotFound.with(format!("the session has no {id}; it has: {known}"))
+        })
     }
 
     fn info(&self, record: &Record) -> Info {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -15,7 +15,13 @@ use super::files::{self, At};
 use crate::protocol::{Event, Snapshot};
 
 pub const FILE: &str = "journal.jsonl";
-pub const FORMAT: &str = "subagent.journal";
+/// Where a new journal is written before it takes the place of the old one.
+pub const NEXT_FILE: &str = "journal.jsonl.new";
+const FORMAT: &str = "subagent.journal";
+/// How every journal begins.
+const OPENING: &[u8] = br#"{"format":"subagent.journal""#;
+/// Every disk writes in multiples of this.
+const SECTOR: usize = 512;
 
 #[derive(Serialize, Deserialize)]
 struct Header<S> {
@@ -27,6 +33,24 @@ fn header(state: &Snapshot) -> Vec<u8> {
     let (mut line, format) = (Vec::new(), FORMAT.into());
     files::push_line(&mut line, &Header { format, state });
     line
+}
+
+/// Whether the folder has a journal, sound or not, that this program wrote.
+pub fn is_in(folder: &Path) -> bool {
+    let mut opening = [0; OPENING.len()];
+    let file = files::open(&folder.join(FILE), OFlags::RDONLY);
+    file.and_then(|mut file| file.read_exact(&mut opening))
+        .is_ok_and(|()| opening == OPENING)
+}
+
+/// What comes before any hole that a power cut has left: zeros to the end of a sector or the file.
+fn before_hole(bytes: &[u8]) -> &[u8] {
+    let start = memchr::memchr(0, bytes).unwrap_or(bytes.len());
+    let end = bytes.len().min((start + 1).next_multiple_of(SECTOR));
+    match bytes[start..end].iter().all(|byte| *byte == 0) {
+        true => &bytes[..start],
+        false => bytes,
+    }
 }
 
 #[derive(Default)]
@@ -42,17 +66,18 @@ pub struct Replayed {
 pub fn replay(folder: &Path) -> io::Result<Replayed> {
     let path = folder.join(FILE);
     let bytes = files::read(&path)?;
-    // Zeros are where a power cut left unsynced blocks unwritten. No JSON holds one.
-    let bytes = &bytes[..memchr::memchr(0, &bytes).unwrap_or(bytes.len())];
+    let bytes = before_hole(&bytes);
+    if !(bytes.starts_with(OPENING) || OPENING.starts_with(bytes))
+        && files::format_of(&path)? != FORMAT
+    {
+        return Err(files::corrupt(&path, "it belongs to another program"));
+    }
     let mut lines = files::whole_lines(bytes).peekable();
     let Some(first) = lines.next() else {
         return Ok(Replayed::default());
     };
     let header: Header<Snapshot> =
         serde_json::from_slice(first).map_err(|error| files::corrupt(&path, error))?;
-    if header.format != FORMAT {
-        return Err(files::corrupt(&path, "it belongs to another program"));
-    }
     let mut replayed = Replayed {
         state: header.state,
         events: 0,
@@ -157,9 +182,8 @@ impl Journal {
         if let Some(state) = &self.backlog.state {
             let header = header(state);
             let mut next = tempfile::Builder::new()
-                .prefix(FILE)
+                .prefix(NEXT_FILE)
                 .rand_bytes(0)
-                .suffix(".new")
                 .make_in(&self.folder, |path| {
                     files::open(path, OFlags::CREATE | OFlags::TRUNC | OFlags::WRONLY)
                 })?;

@@ -65,8 +65,8 @@ impl Cleanup<'_> {
     pub fn run_if_due(&self) -> io::Result<Pruned> {
         let path = self.storage.join(STAMP);
         let mut stamp = files::open(&path, OFlags::CREATE | OFlags::RDWR)?;
-        let (limits, mut last) = (format!("{:?}", self.retention), String::new());
-        stamp.read_to_string(&mut last).at(&path)?;
+        let (limits, mut last) = (format!("{:?}", self.retention).into_bytes(), Vec::new());
+        stamp.read_to_end(&mut last).at(&path)?;
         let age = stamp
             .metadata()
             .and_then(|meta| meta.modified())
@@ -81,7 +81,7 @@ impl Cleanup<'_> {
         if !(self.stopped)() {
             stamp
                 .set_len(0)
-                .and_then(|()| stamp.write_all_at(limits.as_bytes(), 0))
+                .and_then(|()| stamp.write_all_at(&limits, 0))
                 .at(&path)?;
         }
         stamp.unlock().at(&path)?;
@@ -131,9 +131,10 @@ impl Cleanup<'_> {
         if excess == 0 {
             return 0;
         }
-        let sessions: BTreeSet<_> = runs.iter().map(|(_, run)| session_of(&run.path)).collect();
+        // Every journal counts: a session with no run of its own may have restored another's.
+        let sessions = files::folders(self.storage).take_while(|_| !(self.stopped)());
         let mut current = BTreeSet::new();
-        for replayed in sessions.into_iter().flat_map(journal::replay) {
+        for replayed in sessions.flat_map(|session| journal::replay(&session)) {
             let needed = replayed
                 .state
                 .tree
@@ -226,13 +227,14 @@ impl Cleanup<'_> {
 /// Deletes what is ours in a session's folder. The caller must have the right to clean it.
 pub fn delete_session(session: &Path) -> io::Result<()> {
     let journal = session.join(journal::FILE);
-    if files::format_of(&journal)? != journal::FORMAT {
+    if !journal::is_in(session) {
         return Err(files::corrupt(&journal, "it belongs to another program"));
     }
     for run in runs_in(session).filter(|run| is_ours(&run.path)) {
         delete_run(&run.path)?;
         let _ = run.path.parent().map(fs::remove_dir);
     }
+    let _ = fs::remove_file(session.join(journal::NEXT_FILE));
     fs::remove_file(&journal).at(&journal)?;
     let _ = fs::remove_file(session.join(lock::WRITER_LOCK));
     let _ = fs::remove_dir(session);
@@ -256,11 +258,13 @@ fn is_pruning(run: &Path) -> bool {
         .is_some_and(|extension| extension == run::PRUNING)
 }
 
-/// A run that never ended has no `meta.json`, so its log is tagged too.
+/// A run that was cut off has no `meta.json`, or half of one, so its log is tagged too.
 fn is_ours(run: &Path) -> bool {
-    let format =
-        files::format_of(&run.join(run::META)).or_else(|_| files::format_of(&run.join(run::LOG)));
-    format.is_ok_and(|format| format == run::FORMAT)
+    let mut tags = [run::META, run::LOG]
+        .into_iter()
+        .filter_map(|file| files::format_of(&run.join(file)).ok());
+    tags.find(|tag| !tag.is_empty())
+        .is_some_and(|tag| tag == run::FORMAT)
 }
 
 /// At every step the run is either whole or visibly not, and still tagged as ours.
@@ -268,9 +272,9 @@ fn delete_run(run: &Path) -> io::Result<()> {
     let pruning = run.with_extension(run::PRUNING);
     fs::rename(run, &pruning).at(run)?;
     let (log, tag) = (pruning.join(run::LOG), pruning.join(run::META));
-    match (fs::symlink_metadata(&log), fs::symlink_metadata(&tag)) {
-        (Ok(_), Ok(_)) => fs::remove_file(&log).at(&log)?,
-        (Ok(_), Err(_)) => fs::rename(&log, &tag).at(&log)?,
+    match (fs::symlink_metadata(&log), files::format_of(&tag)) {
+        (Ok(_), Ok(format)) if format == run::FORMAT => fs::remove_file(&log).at(&log)?,
+        (Ok(_), _) => fs::rename(&log, &tag).at(&log)?,
         (Err(_), _) => {}
     }
     for entry in fs::read_dir(&pruning).at(&pruning)? {

@@ -11,10 +11,13 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::files::{self, At};
+use super::{
+    Lease,
+    files::{self, At},
+};
 use crate::protocol::{
-    Entry, FORMAT_VERSION, History, Info, Inline, Message, Outcome, Part, Record, RunId, Timestamp,
-    Transcript, Version,
+    Entry, FORMAT_VERSION, History, Info, Inline, Log, Message, Outcome, Part, Record, RunId,
+    Timestamp, Transcript, Version,
 };
 
 pub(super) const FORMAT: &str = "subagent.run";
@@ -101,6 +104,11 @@ impl RunWrite {
         let Some(seal) = &self.seal else {
             return Ok(());
         };
+        // A recovery seals runs that an earlier process made.
+        folder
+            .ancestors()
+            .take(2)
+            .try_for_each(files::check_folder)?;
         if let Some(output) = &seal.output {
             write(RESULT, new, output.as_bytes())?;
         }
@@ -156,23 +164,32 @@ pub fn locate(storage: &Path, run: &RunId) -> io::Result<PathBuf> {
         .take(2)
         .try_for_each(files::check_folder)?;
     files::check_folder(&folder).or_else(|missing| {
-        // The log is the first thing that a cleanup deletes.
         let pruning = folder.with_extension(PRUNING);
-        let whole = files::check_folder(&pruning).is_ok() && pruning.join(LOG).exists();
-        if whole {
-            fs::rename(pruning, &folder).at(&folder)
-        } else {
-            Err(missing)
+        if files::check_folder(&pruning).is_err() {
+            return Err(missing);
         }
+        // Waits out a cleanup that is still at it. The log is the first thing that one deletes.
+        let _no_cleaner = Lease::share(&storage.join(run.session.as_str()))?;
+        if pruning.join(LOG).exists() {
+            // This fails if another reader was quicker.
+            let _ = fs::rename(pruning, &folder);
+        }
+        files::check_folder(&folder)
     })?;
     Ok(folder)
 }
 
-/// Whether every part of a history is there, without reading any.
+/// Whether a history holds without this log, which a full disk may have kept from being begun:
+/// there is something to continue from, and the journal vouches for none of the log's lines.
+fn can_spare(history: &History, log: &Log) -> bool {
+    log.upto == 0 && history.runs().next() != Some(&log.run)
+}
+
+/// Whether every part of a history is there, without reading any. In doubt, it is.
 pub fn exists(storage: Option<&Path>, inline: &Inline, history: &History) -> bool {
     let on_disk = |run: &RunId, name| {
         storage.is_some_and(|storage| {
-            let present = || folder(storage, run).join(name).exists();
+            let present = || folder(storage, run).join(name).try_exists().unwrap_or(true);
             present() || locate(storage, run).is_ok() && present()
         })
     };
@@ -185,7 +202,7 @@ pub fn exists(storage: Option<&Path>, inline: &Inline, history: &History) -> boo
         .checkpoint
         .iter()
         .all(|run| kept(run) || on_disk(run, CHECKPOINT))
-        && history.logs.iter().all(|log| on_disk(&log.run, LOG))
+        && (history.logs.iter()).all(|log| on_disk(&log.run, LOG) || can_spare(history, log))
 }
 
 /// Reads a history to continue from. `inline` is its checkpoint, if that is in memory.
@@ -229,8 +246,11 @@ pub(super) fn read(
         }
     };
     for log in &history.logs {
-        for entry in entries(&file(&log.run, LOG)?, log.upto)? {
-            transcript.apply(entry);
+        match file(&log.run, LOG).and_then(|path| entries(&path, log.upto)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && can_spare(history, log) => {}
+            entries => entries?
+                .into_iter()
+                .for_each(|entry| transcript.apply(entry)),
         }
     }
     Ok(transcript)
@@ -238,6 +258,10 @@ pub(super) fn read(
 
 fn entries(path: &Path, upto: u64) -> io::Result<Vec<Entry>> {
     let bytes = files::read(path)?;
+    // A power cut or a full disk can leave a file's name without its contents.
+    if files::whole_lines(&bytes).nth(1).is_none() {
+        return Err(io::Error::new(io::ErrorKind::NotFound, "it is empty")).at(path);
+    }
     let lines = files::whole_lines(&bytes)
         .skip(1)
         .map(serde_json::from_slice::<Line<Entry>>);

@@ -108,6 +108,9 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::R
         state(session, &tree),
         show::usage_in_full(&session.usage())
     ))?;
+    if tree.is_empty() {
+        show::print("no subagents")?;
+    }
     show::tree(&tree).iter().try_for_each(show::print)?;
     for info in &tree {
         if let Some(failure) = info
@@ -117,6 +120,10 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::R
         {
             show::print(format_args!("\n{} failed: {failure}", info.id))?;
         }
+        for message in &info.undelivered {
+            let message = show::one_line(message, 60);
+            show::print(format_args!("\n{} never got: {message}", info.id))?;
+        }
         if let Some(worktree) = &info.worktree {
             show::print(format_args!(
                 "\n{} has the branch {} in {}",
@@ -125,6 +132,11 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::R
                 worktree.path.display()
             ))?;
         }
+    }
+    if state(session, &tree) == "interrupted" {
+        show::print(format_args!(
+            "\nto carry on: subagent run --session {id} --continue"
+        ))?;
     }
     Ok(())
 }
@@ -163,13 +175,32 @@ fn print_message(message: &Message) -> std::io::Result<()> {
 }
 
 pub fn prune() -> Result<ExitCode> {
-    let storage = host::storage()?;
-    let pruned = Archive::new(&storage).prune(host::retention()?);
+    let (storage, retention) = (host::storage()?, host::retention()?);
+    let pruned = Archive::new(&storage).prune(retention);
+    let limits = [
+        retention
+            .max_age
+            .map(|age| counted(age.as_secs_f64() / 86_400.0, "day")),
+        retention
+            .max_bytes
+            .map(|bytes| format!("{} MiB", rounded(bytes as f64 / 1_048_576.0))),
+    ];
+    let limits = limits.into_iter().flatten().reduce(|a, b| a + ", " + &b);
     show::print(format_args!(
-        "deleted {} runs and {} sessions from {}",
-        pruned.runs,
-        pruned.sessions,
-        storage.display()
+        "deleted {} and {} from {} (limits: {})",
+        counted(pruned.runs as f64, "run"),
+        counted(pruned.sessions as f64, "session"),
+        storage.display(),
+        limits.as_deref().unwrap_or("none")
     ))?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn counted(number: f64, noun: &str) -> String {
+    let plural = if number == 1.0 { "" } else { "s" };
+    format!("{} {noun}{plural}", rounded(number))
+}
+
+fn rounded(number: f64) -> f64 {
+    (number * 1000.0).round() / 1000.0
 }

@@ -1,0 +1,234 @@
+//! Writes that fail.
+
+use std::fs;
+
+use serde_json::json;
+use subagent::{
+    Code, Reason, Status,
+    testkit::{Step, kill_session, script},
+};
+use tokio::process::Command;
+
+use crate::{
+    common::{Rpc, World},
+    rig::*,
+};
+
+/// Waits until the session has managed to write what it failed to.
+async fn recovered(session: &subagent::Session) {
+    let polling = async {
+        while session.snapshot().await.is_err() {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    };
+    eventually(polling).await;
+}
+
+#[tokio::test]
+async fn a_write_error_fails_that_generation_alone_which_keeps_its_output_and_reopens_interrupted()
+{
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let steps = [act("one"), Step::text(long_text()).when("unlucky")];
+    let unlucky = session.spawn(task(steps)).await.unwrap();
+    let sibling = session
+        .spawn(task([Step::text("fine").when("go")]))
+        .await
+        .unwrap();
+    rig.until_requests(3).await;
+    session.tree().await.unwrap();
+    let log = unlucky
+        .info()
+        .await
+        .unwrap()
+        .archive_dir
+        .unwrap()
+        .join("events.jsonl");
+    let aside = log.with_extension("aside");
+    fs::rename(&log, &aside).unwrap();
+    fs::create_dir(&log).unwrap();
+    rig.model.open("unlucky");
+
+    let report = eventually(unlucky.join()).await.unwrap();
+    assert_eq!(
+        (report.status, report.reason),
+        (Status::Failed, Some(Reason::Archive))
+    );
+    assert!(
+        report.failure.as_ref().unwrap().contains("events.jsonl"),
+        "{report:?}"
+    );
+    assert_eq!(report.output, Some(long_text()));
+    rig.model.open("go");
+    assert_eq!(sibling.join().await.unwrap().status, Status::Completed);
+
+    fs::remove_dir(&log).unwrap();
+    fs::rename(&aside, &log).unwrap();
+    let unlucky = sub(&rig.crash_and_reopen(&session).await, 1);
+    assert_eq!(
+        unlucky.info().await.unwrap().reason,
+        Some(Reason::Interrupted)
+    );
+    assert!(rig.history(&unlucky).await.contains("did one"));
+}
+
+#[tokio::test]
+async fn a_tool_whose_start_cannot_be_written_does_not_run() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let subagent = session
+        .spawn(task([act("never").when("go")]))
+        .await
+        .unwrap();
+    rig.until_requests(1).await;
+    session.tree().await.unwrap();
+    rig.disk.fail(u32::MAX);
+    rig.model.open("go");
+
+    let report = eventually(subagent.join()).await.unwrap();
+    assert_eq!(
+        (report.reason, rig.effects()),
+        (Some(Reason::Archive), vec![])
+    );
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_changes_until_it_has_room_and_leaves_no_gap() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let (kept, report) = complete(&session, "kept").await;
+    let snapshot = session.snapshot().await.unwrap();
+    rig.disk.fail(u32::MAX);
+    assert_refused(
+        session.spawn(task([act("never")])).await,
+        Code::Archive,
+        "no storage space",
+    );
+    assert_refused(kept.resume("more").await, Code::Archive, "journal.jsonl");
+    assert_refused(kept.remove().await, Code::Archive, "journal.jsonl");
+    assert_refused(
+        session.restore(snapshot).await,
+        Code::Archive,
+        "journal.jsonl",
+    );
+    assert_eq!(kept.join().await.unwrap(), report);
+
+    rig.disk.fail(0);
+    recovered(&session).await;
+    let (last, report) = complete(&session, "room again").await;
+    let session = rig.crash_and_reopen(&session).await;
+    assert_eq!(session.subagent(last.id()).join().await.unwrap(), report);
+    assert_eq!(rig.effects(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_follow_up_whose_folder_cannot_be_made_costs_no_earlier_history() {
+    for reopens in [false, true] {
+        let rig = Rig::new();
+        let mut session = rig.open("s").await;
+        let (subagent, _) = complete(&session, "precious").await;
+        rig.disk.fail(1);
+        subagent.resume(says("lost")).await.unwrap();
+        assert_eq!(subagent.join().await.unwrap().reason, Some(Reason::Archive));
+
+        if reopens {
+            session = rig.crash_and_reopen(&session).await;
+        }
+        assert!(rig.history(&sub(&session, 1)).await.contains("precious"));
+    }
+}
+
+#[tokio::test]
+async fn a_receipt_that_cannot_be_written_is_not_given() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    complete(&session, "done").await;
+    rig.disk.fail(u32::MAX);
+    let told = sub(&session.user(), 1)
+        .join()
+        .await
+        .is_ok_and(|report| report.collected);
+    kill_session(&session).await;
+    rig.disk.fail(0);
+
+    let info = sub(&rig.open("s").await.user(), 1).info().await.unwrap();
+    assert_eq!(info.collected, told);
+}
+
+#[tokio::test]
+async fn however_many_writes_fail_each_steer_is_delivered_once_or_reported() {
+    for failures in 1..8 {
+        let rig = Rig::new();
+        let session = rig.open("s").await;
+        let subagent = session
+            .spawn(task([Step::text("one").when("go")]))
+            .await
+            .unwrap();
+        rig.until_requests(1).await;
+        subagent.steer("turn left").await.unwrap();
+        rig.disk.fail(failures);
+        rig.model.open("go");
+        assert_eq!(
+            eventually(subagent.join()).await.unwrap().reason,
+            Some(Reason::Archive)
+        );
+        rig.disk.fail(0);
+        session.close().await;
+
+        let session = rig.open("s").await;
+        let undelivered = sub(&session, 1).info().await.unwrap().undelivered.len();
+        let delivered = rig
+            .history(&sub(&session, 1))
+            .await
+            .matches("turn left")
+            .count();
+        assert_eq!(undelivered + delivered, 1, "after {failures} failures");
+    }
+}
+
+#[tokio::test]
+async fn the_program_outlives_a_write_that_the_kernel_refuses() {
+    let world = World::new().await;
+    let program = world.command(&[]);
+    let program = program.as_std();
+    // No file may grow past 100 blocks, of 512 or 1,024 bytes.
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        "trap '' XFSZ; ulimit -f 100; exec \"$0\" rpc --session=s",
+    ]);
+    limited
+        .arg(program.get_program())
+        .current_dir(&world.workspace)
+        .env_clear();
+    limited.envs(
+        program
+            .get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    let mut rpc = Rpc::start(
+        limited
+            .stdout(std::process::Stdio::piped())
+            .kill_on_drop(true),
+    );
+
+    let large = rpc
+        .spawn("scout", &script([Step::text("x".repeat(200_000))]))
+        .await;
+    let failed = rpc.join(&large).await;
+    assert_eq!(failed["reason"], "archive");
+    assert!(
+        failed["failure"].as_str().unwrap().contains("too large"),
+        "{failed}"
+    );
+    let small = rpc.spawn("scout", &says("fine")).await;
+    assert_eq!(rpc.join(&small).await["output"], "fine");
+    rpc.kill().await;
+
+    let list = world
+        .rpc(&["--session=s"])
+        .call("subagent", json!({"action": "list"}))
+        .await;
+    assert_eq!(list["results"][0]["reason"], "interrupted");
+    assert_eq!(list["results"][1]["status"], "completed");
+}

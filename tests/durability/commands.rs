@@ -56,7 +56,8 @@ async fn a_finished_run_is_listed_and_shown_as_a_tree_a_transcript_and_a_result(
     let transcript = [
         "user:\n    Survey it",
         "calls subagent:",
-        "result:",
+        "subagent returns:",
+        "more bytes",
         "assistant:\n    all �[2J well",
     ];
     assert_shows(&world.run(&["show", "s", "main"]).await, &transcript);
@@ -88,7 +89,7 @@ async fn a_session_can_be_read_while_another_process_runs_it_and_after_that_is_k
     );
     assert_shows(
         &world.run(&["show", "s", &id]).await,
-        &["user:", "calls ls:", "result:"],
+        &["user:", "calls ls:", "ls returns:"],
     );
 
     rpc.kill().await;
@@ -102,7 +103,7 @@ async fn a_session_can_be_read_while_another_process_runs_it_and_after_that_is_k
     assert_shows(&world.run(&["show", "s"]).await, &tree);
     assert_shows(
         &world.run(&["show", "s", &id]).await,
-        &["user:", "calls ls:", "result:"],
+        &["user:", "calls ls:", "ls returns:"],
     );
     assert_eq!(contents(&world.storage), before, "reading changes nothing");
 }

@@ -1,6 +1,6 @@
 //! `subagent sessions`, `show` and `prune`.
 
-use std::{process::ExitCode, time::SystemTime};
+use std::{io, process::ExitCode, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -13,6 +13,7 @@ use crate::{
 
 /// How much of each tool result a transcript shows.
 const RESULT_LINES: usize = 12;
+const RESULT_BYTES: usize = 1000;
 
 pub fn sessions(as_json: bool) -> Result<ExitCode> {
     let storage = host::storage()?;
@@ -92,16 +93,13 @@ pub fn show(common: &Common, args: &ShowArgs) -> Result<ExitCode> {
                 None => show::note(format_args!("{subagent} has no output")),
             }
         }
-        (Some(subagent), false) => session
-            .transcript(subagent)?
-            .iter()
-            .try_for_each(|message| print_message(message))?,
+        (Some(subagent), false) => print_transcript(&session.transcript(subagent)?)?,
         (None, false) => print_tree(&id, &session)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::Result<()> {
+fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> io::Result<()> {
     let tree = session.tree();
     show::print(format_args!(
         "session {id}: {}, {}\n",
@@ -141,36 +139,52 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> std::io::R
     Ok(())
 }
 
-fn print_message(message: &Message) -> std::io::Result<()> {
-    // Indented, so that nothing in a message can pass for the heading of another.
-    let block = |heading: &str, text: &str, most_lines: usize| {
-        show::print(show::one_line(heading, 80))?;
-        text.lines()
-            .take(most_lines)
-            .try_for_each(|line| show::print(format_args!("    {line}")))?;
-        match text.lines().skip(most_lines).count() {
-            0 => show::print(""),
-            more => show::print(format_args!("    … {more} more lines\n")),
+fn print_transcript(messages: &[Arc<Message>]) -> io::Result<()> {
+    // The tools of the calls that have no result so far.
+    let mut open = Vec::new();
+    for message in messages {
+        match &**message {
+            Message::User(text) => print_block("user", text)?,
+            Message::Assistant(parts) => {
+                for part in parts {
+                    match part {
+                        Part::Text(text) => print_block("assistant", text)?,
+                        Part::Call(call) => {
+                            open.push(&call.name);
+                            print_block(&format!("calls {}", call.name), &call.arguments)?;
+                        }
+                        Part::Opaque(_) => {}
+                    }
+                }
+            }
+            Message::Results(results) => {
+                for (tool, result) in open.drain(..).zip(results) {
+                    let verb = if result.is_error { "fails" } else { "returns" };
+                    print_block(&format!("{tool} {verb}"), &abridged(&result.content))?;
+                }
+            }
         }
-    };
-    match message {
-        Message::User(text) => block("user:", text, usize::MAX),
-        Message::Assistant(parts) => parts.iter().try_for_each(|part| match part {
-            Part::Text(text) => block("assistant:", text, usize::MAX),
-            Part::Call(call) => block(
-                &format!("calls {}:", call.name),
-                &call.arguments,
-                usize::MAX,
-            ),
-            Part::Opaque(_) => Ok(()),
-        }),
-        Message::Results(results) => results.iter().try_for_each(|result| {
-            block(
-                if result.is_error { "error:" } else { "result:" },
-                &result.content,
-                RESULT_LINES,
-            )
-        }),
+    }
+    match open.is_empty() {
+        true => Ok(()),
+        false => show::print("(these calls have not all returned)"),
+    }
+}
+
+/// Indented, so that nothing in a message can pass for the heading of another.
+fn print_block(heading: &str, text: &str) -> io::Result<()> {
+    show::print(format_args!("{}:", show::one_line(heading, 80)))?;
+    text.lines()
+        .try_for_each(|line| show::print(format_args!("    {line}")))?;
+    show::print("")
+}
+
+fn abridged(result: &str) -> String {
+    let lines = result.split_inclusive('\n').take(RESULT_LINES);
+    let end = RESULT_BYTES.min(lines.map(str::len).sum());
+    match result.split_at(result.floor_char_boundary(end)) {
+        (all, "") => all.into(),
+        (start, rest) => format!("{}\n… {} more bytes", start.trim_end(), rest.len()),
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Client, job::Job, session::Seen, toolbox::Offered};
 use crate::{
     protocol::{
-        Code, Info, Result, SubagentId, ToolDefinition, WaitFor, text,
+        Code, Info, Result, SubagentId, ToolDefinition, WaitFor,
         wire::{self, PAGE_BYTES, Target, flat, full},
     },
     tools::{Tool, ToolContext, ToolFuture},
@@ -32,6 +32,24 @@ impl Delegation {
         match self {
             Self::Subagent => full::definition(),
             Self::PiSubagent => flat::definition(),
+        }
+    }
+
+    /// Makes a call that could wait for longer than `limit` time out then, for a client that
+    /// gives up on slow calls. Any other call stays as it is.
+    pub fn cap_wait(self, arguments: &mut Value, limit: Duration) {
+        let wait = match self {
+            Self::Subagent => match full::parse(arguments.clone(), 0) {
+                Ok((_, full::Call::Join { wait, .. })) => wait.unwrap_or(Duration::MAX),
+                _ => return,
+            },
+            Self::PiSubagent => match flat::parse(arguments.clone()) {
+                Ok(flat::Call::Wait { wait, .. }) => wait,
+                _ => return,
+            },
+        };
+        if let Some(fields) = arguments.as_object_mut().filter(|_| wait > limit) {
+            fields.insert("waitMs".into(), (limit.as_millis() as u64).into());
         }
     }
 
@@ -147,12 +165,18 @@ impl Client {
                 }
             }
             full::Call::Inspect(targets) => {
+                let mut found = Vec::new();
                 for target in &targets {
-                    let inspection = self.inspect(target.id()).await;
-                    items.push(item(
-                        Some(target),
-                        inspection.map(|found| full::inspected(&found)),
-                    )?);
+                    found.push(self.inspect(target.id()).await);
+                }
+                let texts = found.iter_mut().flatten();
+                wire::share_out(
+                    texts
+                        .filter_map(|found| found.latest_text.as_mut())
+                        .collect(),
+                );
+                for (target, found) in targets.iter().zip(found) {
+                    items.push(item(Some(target), found.map(|it| full::inspected(&it)))?);
                 }
             }
             full::Call::Join {
@@ -165,7 +189,7 @@ impl Client {
                     .await?;
                 timed_out = waited.timed_out;
                 for (index, joined) in self
-                    .collect(waited.seen, |lengths| wire::shares(lengths, PAGE_BYTES))
+                    .collect(waited.seen, wire::shares)
                     .await?
                     .into_iter()
                     .enumerate()
@@ -197,58 +221,60 @@ impl Client {
     }
 
     async fn flat(&self, call: flat::Call) -> Result<Vec<Value>> {
-        let bare = |seen: Seen| Ok(vec![flat::child(&self.info(&seen), None, None)]);
-        let (seen, max_bytes) = match call {
-            flat::Call::Spawn(task) => return bare(self.spawn(*task).await?),
-            flat::Call::Send(target, text) => return bare(self.send(target.id(), text).await?),
-            flat::Call::Forget(target) => return bare(self.remove(target.id()).await?.0),
+        let brief = |info: &Info| flat::child(info, flat::preview(info), None);
+        match call {
+            flat::Call::Spawn(task) => Ok(vec![brief(&self.info(&self.spawn(*task).await?))]),
+            flat::Call::Send(target, text) => {
+                let seen = self.send(target.id(), text).await?;
+                Ok(vec![brief(&self.info(&seen))])
+            }
+            flat::Call::Forget(target) => {
+                let mut info = self.info(&self.remove(target.id()).await?.0);
+                info.resumable = false;
+                Ok(vec![flat::child(&info, None, None)])
+            }
             flat::Call::Result(target, offset) => {
                 let (info, text) = self.page(target.id(), offset).await?;
-                let preview = info
-                    .preview
-                    .as_deref()
-                    .map(|text| text::head(text, flat::PREVIEW_BYTES));
-                return Ok(vec![flat::child(&info, preview, Some((offset, &text)))]);
+                let page = Some((offset, text.as_str()));
+                Ok(vec![flat::child(&info, flat::preview(&info), page)])
             }
-            flat::Call::List => (
-                self.children().await?.into_iter().map(Ok).collect(),
-                flat::PREVIEW_BYTES,
-            ),
-            flat::Call::Stop(target) => (self.cancel(vec![target.id()]).await?, PAGE_BYTES),
+            flat::Call::List => {
+                let seen = self.children().await?.into_iter().map(Ok).collect();
+                let children = self.collect(seen, no_outputs).await?.into_iter();
+                children.map(|child| Ok(brief(&child?.0))).collect()
+            }
+            flat::Call::Stop(target) => {
+                let stopped = self.cancel(vec![target.id()]).await?;
+                self.with_outputs(stopped).await
+            }
             flat::Call::Wait {
                 targets,
                 wait_for,
                 wait,
             } => {
-                let ids = match targets.is_empty() {
-                    true => self
-                        .children()
-                        .await?
-                        .iter()
-                        .map(|seen| seen.record.id)
-                        .collect(),
-                    false => ids(&targets),
-                };
+                let mut ids = ids(&targets);
+                if ids.is_empty() {
+                    ids.extend(self.children().await?.iter().map(|seen| seen.record.id));
+                }
                 // One bad id refuses the whole call, and should not wait to do so.
-                let now = self
-                    .wait(Some(ids.clone()), wait_for, Some(Duration::ZERO))
-                    .await?;
-                now.seen.into_iter().try_for_each(|seen| seen.map(drop))?;
-                (
-                    self.wait(Some(ids), wait_for, Some(wait)).await?.seen,
-                    PAGE_BYTES,
-                )
+                let now = self.wait(Some(ids.clone()), wait_for, Some(Duration::ZERO));
+                now.await?
+                    .seen
+                    .into_iter()
+                    .try_for_each(|seen| seen.map(drop))?;
+                let waited = self.wait(Some(ids), wait_for, Some(wait)).await?;
+                self.with_outputs(waited.seen).await
             }
-        };
-        let children = self
-            .collect(seen, |lengths| wire::shares(lengths, max_bytes))
-            .await?
-            .into_iter();
+        }
+    }
+
+    /// Collects children for a reply of the flat tool.
+    async fn with_outputs(&self, seen: Vec<Result<Seen>>) -> Result<Vec<Value>> {
+        let children = self.collect(seen, wire::shares).await?.into_iter();
         children
             .map(|child| {
-                child.map(|(info, output)| {
-                    flat::child(&info, output.as_deref().map(wire::page), None)
-                })
+                let (info, output) = child?;
+                Ok(flat::child(&info, output.as_deref().map(wire::page), None))
             })
             .collect()
     }

@@ -1,6 +1,6 @@
 //! `subagent mcp`: one delegation tool, for any MCP client.
 
-use std::{convert::Infallible, future::ready, process::ExitCode, time::Duration};
+use std::{convert::Infallible, future::ready, pin::pin, process::ExitCode, time::Duration};
 
 use futures::{StreamExt, sink};
 use rmcp::{
@@ -84,18 +84,26 @@ pub async fn main(common: &Common, tool: Delegation) -> anyhow::Result<ExitCode>
 
 /// The message in a line. A bad line is answered here, and the server goes on.
 async fn read(line: Option<Line>, output: Output) -> Option<ClientJsonRpcMessage> {
-    let error = match line? {
-        Line::TooLong => ErrorData::invalid_request(stdio::TOO_LONG, None),
+    let (id, error) = match line? {
+        Line::TooLong => (None, ErrorData::invalid_request(stdio::TOO_LONG, None)),
         Line::Whole(line) if line.trim_ascii().is_empty() => return None,
-        Line::Whole(line) => match serde_json::from_slice(&line) {
-            Ok(message) => return Some(message),
-            Err(error) => {
-                ErrorData::parse_error(format!("the line is no MCP message: {error}"), None)
+        Line::Whole(line) => {
+            let why = match serde_json::from_slice(&line) {
+                Ok(message) => return Some(message),
+                Err(error) => format!("the line is no MCP message: {error}"),
+            };
+            // Without its id, the client would wait for the answer for ever.
+            match serde_json::from_slice::<Value>(&line) {
+                Ok(json) => (
+                    json.get("id").cloned(),
+                    ErrorData::invalid_request(why, None),
+                ),
+                Err(_) => (None, ErrorData::parse_error(why, None)),
             }
-        },
+        }
     };
     output
-        .send(&json!({"jsonrpc": "2.0", "id": null, "error": error}))
+        .send(&json!({"jsonrpc": "2.0", "id": id, "error": error}))
         .await;
     None
 }
@@ -107,28 +115,22 @@ impl Server {
         mut arguments: Value,
         context: &RequestContext<RoleServer>,
     ) -> subagent::Result<Value> {
-        let long = async {
-            let Some(token) = context.meta.get_progress_token() else {
-                return tokio::time::sleep(LONGEST_SILENCE).await;
-            };
-            for beat in 1.. {
-                tokio::time::sleep(PROGRESS_EVERY).await;
-                let tree = self.session.tree().await.unwrap_or_default();
-                let active = tree.iter().filter(|info| !info.status.has_ended()).count();
-                let progress = ProgressNotificationParam::new(token.clone(), f64::from(beat));
-                let _ = context
-                    .peer
-                    .notify_progress(progress.with_message(format!("{active} subagents at work")))
-                    .await;
-            }
+        let Some(token) = context.meta.get_progress_token() else {
+            self.tool.cap_wait(&mut arguments, LONGEST_SILENCE);
+            return self.session.call(self.tool, arguments).await;
         };
-        tokio::select! {
-            reply = self.session.call(self.tool, arguments.clone()) => return reply,
-            () = long => {}
+        let (mut call, mut beats) = (pin!(self.session.call(self.tool, arguments)), 0.0);
+        loop {
+            if let Ok(reply) = tokio::time::timeout(PROGRESS_EVERY, &mut call).await {
+                return reply;
+            }
+            beats += 1.0;
+            let tree = self.session.tree().await.unwrap_or_default();
+            let active = tree.iter().filter(|info| !info.status.has_ended()).count();
+            let progress = ProgressNotificationParam::new(token.clone(), beats)
+                .with_message(format!("{active} subagents at work"));
+            let _ = context.peer.notify_progress(progress).await;
         }
-        // Only a join takes this long, and the one that was just dropped has collected nothing.
-        arguments["waitMs"] = 0.into();
-        self.session.call(self.tool, arguments).await
     }
 
     async fn notices(&self) -> Option<String> {

@@ -14,6 +14,11 @@ pub fn invalid(message: impl Into<String>) -> Error {
 pub struct Target(pub String);
 
 impl Target {
+    /// Keeps only as much as a refusal should repeat.
+    pub fn new(id: String) -> Self {
+        Self(text::head(&id, 80).into())
+    }
+
     /// Text that is no id gets one that no subagent has, and so the same `not_found` as any other.
     pub fn id(&self) -> SubagentId {
         let id = self
@@ -98,32 +103,34 @@ impl Fields {
     }
 
     /// A list, which may have been sent as a JSON string or as its only item.
-    pub fn list(&mut self, name: &str) -> Vec<Value> {
+    pub fn list(&mut self, name: &str) -> Result<Vec<Value>> {
         match self.take(name, |_| false).map(unquoted) {
-            None => Vec::new(),
-            Some(Value::Array(items)) => {
-                items.into_iter().filter(|item| !is_filler(item)).collect()
-            }
-            Some(item) => vec![item],
+            None => Ok(Vec::new()),
+            Some(Value::Array(items)) => Ok(items),
+            Some(Value::String(text)) if text.trim_start().starts_with(['[', '{']) => Err(invalid(
+                format!("`{name}` is a string of broken JSON: send it as an array"),
+            )),
+            Some(item) => Ok(vec![item]),
         }
     }
 
     pub fn texts(&mut self, name: &str) -> Result<Vec<String>> {
-        self.list(name)
+        self.list(name)?
             .into_iter()
+            .filter(|item| !is_filler(item))
             .map(|item| as_text(name, item))
             .collect()
     }
 
     pub fn targets(&mut self, name: &str) -> Result<Vec<Target>> {
-        let ids = self.texts(name)?.into_iter();
-        Ok(ids.map(|id| Target(text::head(&id, 80).into())).collect())
+        Ok(self.texts(name)?.into_iter().map(Target::new).collect())
     }
 
     /// Refuses, by name, each field that is neither filler nor `expected`.
     pub fn only(&self, what: &str, expected: &[&str]) -> Result<()> {
         let mut unknown = (self.object.iter())
-            .filter(|(name, value)| !expected.contains(&name.as_str()) && !is_filler(value))
+            .filter(|(name, _)| !expected.contains(&name.as_str()))
+            .filter(|(_, value)| !is_filler(&unquoted(Value::clone(value))))
             .map(|(name, _)| format!("`{}`", text::head(name, 80)))
             .peekable();
         if unknown.peek().is_none() {

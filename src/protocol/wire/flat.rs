@@ -15,7 +15,7 @@ use crate::protocol::{Code, Info, Result, Status, Task, ToolDefinition, WaitFor,
 /// The most records of a session in which this tool spawns.
 pub const MAX_RECORDS: usize = 32;
 /// How much of each output `list` shows.
-pub const PREVIEW_BYTES: usize = 240;
+const PREVIEW_BYTES: usize = 240;
 
 const DESCRIPTION: &str = "Delegate a task to a subagent that works in the background. It sees only \
 `task`, so make that complete. Actions:
@@ -89,7 +89,7 @@ enum Role {
 pub fn parse(arguments: Value) -> Result<Call> {
     let mut fields = Fields::new(arguments)?;
     let action = fields.action(&ACTIONS)?;
-    let mut target = || fields.required("id").map(Target);
+    let mut target = || fields.required("id").map(Target::new);
     Ok(match action {
         "list" => Call::List,
         "send" => Call::Send(target()?, fields.required("task")?),
@@ -100,7 +100,7 @@ pub fn parse(arguments: Value) -> Result<Call> {
         _ => Call::Wait {
             targets: match (fields.text("id")?, fields.targets("ids")?) {
                 (None, ids) => ids,
-                (Some(id), ids) if ids.is_empty() => vec![Target(id)],
+                (Some(id), ids) if ids.is_empty() => vec![Target::new(id)],
                 _ => return Err(invalid("give `id` or `ids`, not both")),
             },
             wait_for: fields.word("waitFor")?.unwrap_or_default(),
@@ -149,6 +149,11 @@ fn within(name: &str, number: u64, range: RangeInclusive<u64>) -> Result<u64> {
         ))
     };
     range.contains(&number).then_some(number).ok_or_else(wrong)
+}
+
+/// The start of the output so far.
+pub fn preview(info: &Info) -> Option<&str> {
+    Some(text::head(info.preview.as_deref()?, PREVIEW_BYTES))
 }
 
 /// One child, with the start of its output and, for `result`, a page from an offset.

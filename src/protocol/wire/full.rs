@@ -104,7 +104,7 @@ pub struct Addressed {
 pub fn parse(arguments: Value, max_items: usize) -> Result<(&'static str, Call)> {
     let mut fields = Fields::new(arguments)?;
     let action = fields.action(&ACTIONS)?;
-    let mut batch = |name| match fields.list(name) {
+    let mut batch = |name| match fields.list(name)? {
         items if (1..=max_items).contains(&items.len()) => Ok(items.into_iter()),
         items => Err(invalid(format!(
             "`{name}` must hold 1 to {max_items} items, not {}",
@@ -183,7 +183,7 @@ fn task(item: Value) -> Result<Task> {
 fn addressed(item: Value, name: &str) -> Addressed {
     let mut target = None;
     let text = Fields::new(item).and_then(|mut fields| {
-        let id = fields.required("subagentId").map(Target);
+        let id = fields.required("subagentId").map(Target::new);
         target = id.clone().ok();
         fields.only("this item", &["subagentId", name])?;
         Ok((id?.id(), fields.required(name)?))

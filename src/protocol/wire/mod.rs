@@ -6,7 +6,7 @@ pub mod full;
 mod size;
 
 pub use fields::Target;
-pub use size::{PAGE_BYTES, fit, page, shares};
+pub use size::{PAGE_BYTES, fit, page, share_out, shares};
 
 use serde_json::{Map, Value};
 

@@ -18,9 +18,20 @@ pub fn page(text: &str) -> &str {
 }
 
 /// How many bytes each of the outputs in one reply may show.
-pub fn shares(lengths: &[usize], most: usize) -> Vec<usize> {
-    let pages: Vec<_> = lengths.iter().map(|length| most.min(*length)).collect();
+pub fn shares(lengths: &[usize]) -> Vec<usize> {
+    let pages: Vec<_> = lengths
+        .iter()
+        .map(|length| PAGE_BYTES.min(*length))
+        .collect();
     text::shares(&pages, REPLY_BYTES)
+}
+
+/// Cuts the outputs of one reply to their [`shares`].
+pub fn share_out(outputs: Vec<&mut String>) {
+    let shares = shares(&Vec::from_iter(outputs.iter().map(|text| text.len())));
+    for (text, share) in outputs.into_iter().zip(shares) {
+        text.truncate(text.floor_char_boundary(share));
+    }
 }
 
 /// What an item keeps when there is no room for more.
@@ -101,11 +112,8 @@ mod tests {
 
     #[test]
     fn short_outputs_leave_their_share_to_long_ones() {
-        assert_eq!(shares(&[10, 100_000], PAGE_BYTES), [10, PAGE_BYTES]);
-        let crowded = shares(
-            &[100_000, 1536, 100_000, 100_000, 100_000, 100_000],
-            PAGE_BYTES,
-        );
+        assert_eq!(shares(&[10, 100_000]), [10, PAGE_BYTES]);
+        let crowded = shares(&[100_000, 1536, 100_000, 100_000, 100_000, 100_000]);
         assert_eq!(crowded, [12_800, 1536, 12_800, 12_800, 12_800, 12_800]);
     }
 

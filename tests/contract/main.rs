@@ -1,5 +1,21 @@
 //! What the library and the program promise, seen from outside.
 
+mod agents;
+mod arguments;
 #[path = "../common/mod.rs"]
 mod common;
+mod flat_tool;
+mod full_tool;
+mod lifecycle;
+mod limits;
+mod mcp;
+mod notices;
+mod outputs;
+mod ownership;
+mod program;
+mod receipts;
+mod rig;
 mod rpc;
+mod service;
+mod slots;
+mod steering;

@@ -103,8 +103,8 @@ impl Settings {
                 *word = word.trim().to_lowercase();
             }
         }
-        let mut settings: Self =
-            serde_path_to_error::deserialize(all).map_err(|error| error.to_string())?;
+        let mut settings: Self = serde_path_to_error::deserialize(all)
+            .map_err(|error| in_plain_words(&error.to_string()))?;
         settings.runtime.check().map_err(|error| error.message)?;
         if settings.display.widget_max_rows_per_section == 0 {
             return Err("display.widgetMaxRowsPerSection must be above 0".into());
@@ -242,4 +242,13 @@ fn unknown_keys(object: &Object) -> Vec<String> {
         }
     }
     unknown
+}
+
+/// A message of serde's, without the names of Rust's number types.
+fn in_plain_words(message: &str) -> String {
+    match message.rsplit_once("expected ") {
+        Some((start, "usize" | "u64" | "u32")) => format!("{start}expected a whole number"),
+        Some((start, "f64")) => format!("{start}expected a number"),
+        _ => message.into(),
+    }
 }

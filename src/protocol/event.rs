@@ -85,6 +85,8 @@ pub enum EventKind {
     },
     /// A tool call is about to run.
     ToolStarted {
+        /// Counts the calls of the generation, from 0.
+        call: u32,
         /// The tool.
         tool: Arc<str>,
         /// The start of its arguments.
@@ -92,6 +94,8 @@ pub enum EventKind {
     },
     /// A tool call has its result.
     ToolFinished {
+        /// The number of the call. One that was refused has no start.
+        call: u32,
         /// The tool.
         tool: Arc<str>,
         /// Whether the result is an error.

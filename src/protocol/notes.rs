@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, path::Path, sync::Arc};
 
-use super::{Notice, NoticeKind, Record};
+use super::{Entry, Message, Notice, NoticeKind, Record};
 
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
@@ -10,16 +10,59 @@ pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces yo
 pub const WRAP_UP: &str = "You are almost out of turns or budget. Start nothing new: give your \
     final answer now, and say what is left undone.";
 
-/// A prompt, followed by the paths that belong to this run alone.
-pub fn prompt_with_paths(mut prompt: String, artifacts: Option<&Path>) -> String {
-    if let Some(artifacts) = artifacts {
-        let _ = write!(
-            prompt,
-            "\n\n(Put files that are not part of the workspace, such as long reports, in {}.)",
-            artifacts.display()
-        );
+/// What sets the runtime's words apart from a caller's, for the model and for whoever reads along.
+const OPEN: &str = "<supervisor>\n";
+const CLOSE: &str = "\n</supervisor>";
+
+/// The text of a user message that holds `notes`, unless there are none.
+pub fn marked(notes: impl IntoIterator<Item = String>) -> Option<String> {
+    let notes = notes.into_iter().reduce(|all, next| all + "\n\n" + &next)?;
+    Some(format!("{OPEN}{notes}{CLOSE}"))
+}
+
+/// A message that holds only `note`.
+pub fn message(note: &str) -> Arc<Message> {
+    Message::User(format!("{OPEN}{note}{CLOSE}")).into()
+}
+
+/// The first message of a generation: its prompt, or without one the request to carry on, and then
+/// the paths that belong to this run alone.
+pub fn opening(prompt: Option<String>, artifacts: Option<&Path>) -> Entry {
+    let paths = artifacts.map(|folder| {
+        format!(
+            "Put files that are not part of the workspace, such as long reports, in {}",
+            folder.display()
+        )
+    });
+    let notes = marked(
+        prompt
+            .is_none()
+            .then(|| CONTINUE.into())
+            .into_iter()
+            .chain(paths),
+    );
+    match (prompt, notes) {
+        (Some(prompt), None) => Entry::Prompt(prompt),
+        (Some(prompt), Some(notes)) => Entry::Prompt(format!("{prompt}\n\n{notes}")),
+        (None, notes) => Entry::Message(Message::User(notes.unwrap_or_default()).into()),
     }
-    prompt
+}
+
+impl Message {
+    /// The prompt or steering message that this is, without the notes that the runtime adds.
+    pub fn typed(&self) -> Option<&str> {
+        let Self::User(text) = self else {
+            return None;
+        };
+        match text.strip_suffix(CLOSE) {
+            Some(rest) if rest.starts_with(OPEN) => None,
+            Some(rest) => Some(
+                rest.rsplit_once(OPEN)
+                    .map_or(text, |(typed, _)| typed.trim_end()),
+            ),
+            None => Some(text),
+        }
+    }
 }
 
 pub fn skill(name: &str, folder: &Path, instructions: &str) -> String {
@@ -42,10 +85,10 @@ pub fn invalid_output(mistakes: &str) -> String {
 }
 
 pub fn summary<'a>(summary: &str, children: impl Iterator<Item = &'a Arc<Record>>) -> String {
-    let roster = roster(children).unwrap_or_default();
-    format!(
-        "The earlier turns of this conversation were replaced by this summary:\n\n{summary}\n\n{roster}"
-    )
+    let summary = format!(
+        "The earlier turns of this conversation were replaced by this summary:\n\n{summary}"
+    );
+    marked([summary].into_iter().chain(roster(children))).unwrap_or_default()
 }
 
 pub fn notices(notices: &[Notice]) -> String {

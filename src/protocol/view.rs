@@ -27,7 +27,7 @@ pub struct Info {
     pub run: RunId,
     /// Who began the generation.
     pub initiated_by: Party,
-    /// The start of the generation's prompt.
+    /// The generation's prompt, or its first 400 bytes and `…`.
     pub prompt: Arc<str>,
     /// Where the generation stands.
     pub status: Status,

@@ -23,9 +23,8 @@ use crate::{
         subagent,
     },
     protocol::{
-        Access, Caller, Code, Entry, Followup, History, Inspection, Message, NewSubagent, Place,
-        Record, Result, RunId, Status, SubagentId, Task, Transcript, WaitFor, notes, text,
-        wire::flat,
+        Access, Caller, Code, Entry, Followup, History, Inspection, NewSubagent, Place, Record,
+        Result, RunId, Status, SubagentId, Task, Transcript, WaitFor, notes, text, wire::flat,
     },
     store::run,
 };
@@ -273,12 +272,11 @@ impl State {
             .any(|tool| tool == "write" || tool == "bash");
         let storage = self.me.env.storage().filter(|_| writes);
         let artifacts = storage.map(|storage| run::artifacts(storage, &job.run));
-        let with_paths = |prompt| notes::prompt_with_paths(prompt, artifacts.as_deref());
-        let entry = match prompt {
-            Some(prompt) => Entry::Prompt(with_paths(prompt)),
-            None => Entry::Message(Message::User(with_paths(notes::CONTINUE.into())).into()),
-        };
-        self.append(job.id(), entry, false);
+        self.append(
+            job.id(),
+            notes::opening(prompt, artifacts.as_deref()),
+            false,
+        );
     }
 
     pub fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<Seen> {

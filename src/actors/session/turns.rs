@@ -220,10 +220,7 @@ impl State {
             delivery.wrap_up.then(|| notes::WRAP_UP.into()),
             answered.then(|| notes::REPLACES_ANSWER.into()),
         ];
-        let notes = notes
-            .into_iter()
-            .flatten()
-            .reduce(|all: String, next| all + "\n\n" + &next);
+        let notes = notes::marked(notes.into_iter().flatten());
         let has_news = notes.is_some() || !delivery.steers.is_empty();
         for text in notes
             .into_iter()
@@ -353,7 +350,7 @@ impl State {
         }
         self.append(
             id,
-            Entry::Message(Message::User(notes::invalid_output(mistakes)).into()),
+            Entry::Message(notes::message(&notes::invalid_output(mistakes))),
             false,
         );
         Some(AfterAnswer::AnotherTurn)
@@ -390,8 +387,14 @@ impl State {
             },
             false,
         );
-        self.rules()
-            .emit(id, EventKind::ToolStarted { tool, arguments });
+        self.rules().emit(
+            id,
+            EventKind::ToolStarted {
+                call,
+                tool,
+                arguments,
+            },
+        );
         Gate::GoWhenWritten(())
     }
 
@@ -404,8 +407,14 @@ impl State {
         active.waits.remove(&call);
         let shown: Vec<_> = active.shown.extract_if(.., |(by, _)| *by == call).collect();
         let (tool, is_error) = (text::head(tool, 64).into(), result.is_error);
-        self.rules()
-            .emit(id, EventKind::ToolFinished { tool, is_error });
+        self.rules().emit(
+            id,
+            EventKind::ToolFinished {
+                call,
+                tool,
+                is_error,
+            },
+        );
         self.append(id, Entry::ToolResult(result), !shown.is_empty());
         for (_, shown) in shown {
             self.note_shown(job.caller(), shown);

@@ -1,6 +1,10 @@
 //! The rolling log under the storage folder.
 
-use std::{fs::DirBuilder, os::unix::fs::DirBuilderExt, path::Path};
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::Path,
+};
 
 use tracing::Level;
 use tracing_appender::{
@@ -31,8 +35,12 @@ pub fn start(storage: &Path) -> Option<Guard> {
     let files = files
         .filename_prefix("subagent")
         .filename_suffix("log")
-        .build(folder)
+        .build(&folder)
         .ok()?;
+    // The appender has no say over modes. Files of later days are shielded by their folder.
+    for file in fs::read_dir(&folder).ok()?.flatten() {
+        let _ = fs::set_permissions(file.path(), Permissions::from_mode(0o600));
+    }
     let (writer, guard) = NonBlockingBuilder::default()
         .buffered_lines_limit(4096)
         .finish(files);

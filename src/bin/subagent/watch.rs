@@ -147,7 +147,9 @@ pub fn describe(event: &Event) -> Option<String> {
         EventKind::Resumed { start, .. } => {
             format!("resumed: {}", show::one_line(&start.prompt, 60))
         }
-        EventKind::ToolStarted { tool, arguments } => {
+        EventKind::ToolStarted {
+            tool, arguments, ..
+        } => {
             format!("{tool} {}", show::one_line(arguments, 70))
         }
         EventKind::Steered { message, .. } => format!("steered: {}", show::one_line(message, 60)),

@@ -52,7 +52,10 @@ impl Followup<'_> {
             },
             initiated_by,
             payer,
-            prompt: head(self.prompt, PROMPT_PREVIEW_BYTES).into(),
+            prompt: match head(self.prompt, PROMPT_PREVIEW_BYTES) {
+                start if start.len() < self.prompt.len() => format!("{start}…").into(),
+                whole => whole.into(),
+            },
             setup: self.setup,
         })
     }
@@ -207,6 +210,10 @@ impl Rules<'_> {
         });
         let moved_on = || Code::NotRunning.with(format!("the parent of {id} has moved on"));
         let latest = &record.ok_or_else(moved_on)?.latest;
+        let payer = self.tree.get(latest.payer).map(|payer| &payer.latest);
+        if payer.is_some_and(|payer| !payer.goes_on() && !payer.has_ended()) {
+            return Err(moved_on());
+        }
         let mut start = next.start(id, latest.initiated_by, latest.payer);
         start.prompt = latest.prompt.clone();
         self.next_generation(id, true, start);

@@ -21,16 +21,6 @@ use crate::show;
 
 /// More notices than this at once are counted, not listed.
 const MOST_NOTICES: usize = 4;
-/// How the runtime's own words to a model begin. A history keeps them as the user's.
-const RUNTIME_NOTES: [&str; 6] = [
-    "<subagent-notices>",
-    "<your-subagents>",
-    "Your work was interrupted by a restart.",
-    "Only your next answer is kept:",
-    "You are almost out of turns or budget.",
-    "The earlier turns of this conversation were replaced",
-];
-const PATHS_NOTE: &str = "\n\n(Put files that are not part of the workspace";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Turn {
@@ -188,10 +178,13 @@ impl Transcript {
                     return Some(Call::ReadReply(turn, *bytes));
                 }
             }
-            EventKind::ToolStarted { tool, arguments } => self.call(tool, arguments),
+            EventKind::ToolStarted {
+                tool, arguments, ..
+            } => self.call(tool, arguments),
             EventKind::ToolFinished {
                 tool,
                 is_error: true,
+                ..
             } => {
                 self.note(
                     Tone::Warning,
@@ -263,13 +256,10 @@ impl Transcript {
     pub fn recall(&mut self, history: &[Arc<Message>]) {
         for message in history {
             match &**message {
-                Message::User(text) if RUNTIME_NOTES.iter().any(|note| text.starts_with(note)) => {}
-                Message::User(text) => {
-                    let typed = text
-                        .rsplit_once(PATHS_NOTE)
-                        .map_or(&**text, |(typed, _)| typed);
-                    self.act(Kind::User, typed);
-                }
+                Message::User(_) => message
+                    .typed()
+                    .into_iter()
+                    .for_each(|typed| self.act(Kind::User, typed)),
                 Message::Assistant(parts) => {
                     self.act(Kind::Reply { is_whole: true }, Part::text_of(parts));
                     Part::calls_of(parts).for_each(|call| self.call(&call.name, &call.arguments));

@@ -37,6 +37,8 @@ pub struct App {
     pub confirm: Option<Confirm>,
     /// What the last action came to. It stays until the next key.
     pub flash: Option<(Tone, String)>,
+    /// What the user has just started. It is shown as soon as the tree has it.
+    spawned: Option<SubagentId>,
     esc_counts_from: Instant,
 }
 
@@ -126,6 +128,7 @@ impl App {
             form: None,
             confirm: None,
             flash: None,
+            spawned: None,
             esc_counts_from: now,
         }
     }
@@ -157,6 +160,10 @@ impl App {
             Message::Input(Event::Paste(text)) => self.paste(&text),
             Message::Input(_) => {}
             Message::Event(event) => return self.chat.event(&event).map(Command::Call),
+            Message::Missed => {
+                let text = "The screen fell behind, so the chat may have a gap here.";
+                self.transcript().note(Tone::Warning, text);
+            }
             Message::Delta(delta) => self.transcript().delta(&delta),
             Message::Looked(look) => self.looked(*look, now),
             Message::Defined(definitions) => self.defined(definitions),
@@ -164,10 +171,8 @@ impl App {
             Message::Prompted(generation, text) => self.transcript().prompt(generation, text),
             Message::Replied(turn, text) => self.transcript().mend(turn, text),
             Message::Spawned(id) => {
-                self.conversations.select_when_listed(id);
-                if self.page == Page::Agents && self.form.is_none() {
-                    self.page = Page::Conversations;
-                }
+                self.spawned = Some(id);
+                self.flash = Some((Tone::Good, format!("Started {id}.")));
             }
             Message::Done(text) => self.flash = Some((Tone::Good, text)),
             Message::Refused(call, why) => {
@@ -191,6 +196,14 @@ impl App {
         let world = &mut self.world;
         (world.main, world.tree, world.usage) = (look.main, look.tree, look.usage);
         self.conversations.update(&world.tree, look.detail);
+        let is_listed = |id: &mut SubagentId| world.tree.iter().any(|info| info.id == *id);
+        if let Some(id) = self.spawned.take_if(is_listed)
+            && self.page == Page::Agents
+            && self.form.is_none()
+        {
+            self.conversations.select(id, &world.tree);
+            self.page = Page::Conversations;
+        }
         self.questions.withdraw(&look.withdrawn, now);
         if !was_cut_off && world.is_cut_off() {
             let text = "Some work was interrupted. /continue carries it on.";

@@ -23,6 +23,8 @@ use crate::show;
 
 /// From this width on, the tree and the closer look stand side by side.
 const WIDE: u16 = 150;
+/// How many bytes of its prompt a record keeps.
+const PROMPT_KEPT: usize = 400;
 const ACTIONS: [(Hint, &str, &str); 4] = [
     (Hint::Steer, "s", "steer"),
     (Hint::Cancel, "c", "cancel"),
@@ -36,8 +38,6 @@ pub struct Conversations {
     listed: Vec<Info>,
     branches: Vec<String>,
     cursor: Cursor,
-    /// To be selected as soon as it is listed.
-    wanted: Option<SubagentId>,
     filter: Editor,
     is_filtering: bool,
     detail: Option<Detail>,
@@ -58,21 +58,14 @@ impl Conversations {
         due.map(|info| Call::Collect(info.id))
     }
 
-    pub fn select_when_listed(&mut self, id: SubagentId) {
-        self.wanted = Some(id);
+    pub fn select(&mut self, id: SubagentId, tree: &[Info]) {
         self.filter.clear();
-        // Nothing else is selected meanwhile, and so collected.
-        self.listed.clear();
+        self.list(tree, |info| info.id == id);
     }
 
     pub fn update(&mut self, tree: &[Info], detail: Option<Detail>) {
-        if self
-            .wanted
-            .is_none_or(|id| tree.iter().any(|info| info.id == id))
-        {
-            let selected = self.wanted.take().or(self.selected().map(|info| info.id));
-            self.list(tree, |info| Some(info.id) == selected);
-        }
+        let selected = self.selected().map(|info| info.id);
+        self.list(tree, |info| Some(info.id) == selected);
         let (old, new) = (self.detail.as_ref(), detail.as_ref());
         if old.map(|old| &old.output) != new.map(|new| &new.output) {
             self.output = Cached::default();
@@ -157,16 +150,17 @@ impl Conversations {
         if self.is_filtering {
             return vec![("enter", "keep"), ("esc", "clear"), ("↑↓", "select")];
         }
-        let allowed = self.selected().map_or(&[][..], |info| &info.hints);
+        let back = match self.filter.text() {
+            "" => "chat",
+            _ => "show all",
+        };
+        let Some(Info { hints: allowed, .. }) = self.selected() else {
+            return vec![("esc", back), ("tab", "next")];
+        };
         let actions = ACTIONS
             .into_iter()
             .filter(|(hint, ..)| allowed.contains(hint));
         let mut hints: Hints = actions.map(|(_, key, action)| (key, action)).collect();
-        let back = if self.filter.text().is_empty() {
-            "chat"
-        } else {
-            "show all"
-        };
         hints.extend_from_slice(&match self.is_zoomed {
             true => vec![("↑↓", "scroll"), ("esc", "tree")],
             false => vec![
@@ -182,7 +176,7 @@ impl Conversations {
 
     /// Draws the filter at the foot of `area` while it is typed, and gives what is left.
     pub fn draw_filter(&self, frame: &mut Frame, area: Rect) -> Rect {
-        let placeholder = "Words of an id, agent, label or status";
+        let placeholder = "Part of an id, agent, label or status";
         match self.is_filtering {
             true => self
                 .filter
@@ -247,22 +241,23 @@ impl Conversations {
             standing(inspection, inner.width),
             facts(inspection, inner.width),
         );
+        let follow = self.scroll.overflows() && !inspection.status.has_ended();
         self.scroll
-            .draw(frame, inner, &[&before, output, &after], false);
+            .draw(frame, inner, &[&before, output, &after], follow);
         if let below @ 1.. = self.scroll.below() {
-            block = block.title_bottom(Line::from(format!(" ↓ {below} more ")).right_aligned());
+            let how = if self.is_zoomed { "" } else { ": enter" };
+            block =
+                block.title_bottom(Line::from(format!(" ↓ {below} more{how} ")).right_aligned());
         }
         frame.render_widget(block, area);
     }
 }
 
-/// Whether each word of `filter`, which is in lower case, is part of what the row says.
+/// Whether `filter`, which is in lower case, is part of what the row says.
 fn matches(info: &Info, filter: &str) -> bool {
-    filter.split_whitespace().all(|word| {
-        let (id, agent, label, status) = (info.id, &info.setup.agent, &info.label, info.status);
-        let row = format!("{id} {agent} {label} {status} {}", show::standing(info).1);
-        row.to_lowercase().contains(word)
-    })
+    let (id, agent, label, status) = (info.id, &info.setup.agent, &info.label, info.status);
+    let row = || format!("{id} {agent} {label} {status} {}", show::standing(info).1);
+    filter.is_empty() || row().to_lowercase().contains(filter.trim())
 }
 
 fn act(key: char, info: &Info) -> Intent {
@@ -281,6 +276,7 @@ fn act(key: char, info: &Info) -> Intent {
             "{id} belongs to {}: below the top level you can only look and cancel.",
             info.parent
         )),
+        'r' | 'x' => Intent::Refuse(format!("{id} is still at work: wait, or cancel it first.")),
         _ if has_ended => Intent::Refuse(format!("{id} has ended.")),
         _ => Intent::Refuse(format!("{id} is {}.", show::standing(info).1)),
     }
@@ -306,7 +302,17 @@ fn standing(it: &Inspection, width: u16) -> Lines {
         text::wrap(status, width)
     });
     lines.extend(text::field("", failure, rows::style(it), width));
-    lines.extend(text::field("Prompt", &it.prompt, text::PLAIN, width));
+    let cut = if it.prompt.len() + char::MAX.len_utf8() > PROMPT_KEPT {
+        "…"
+    } else {
+        ""
+    };
+    lines.extend(text::field(
+        "Prompt",
+        &format!("{}{cut}", it.prompt),
+        text::PLAIN,
+        width,
+    ));
     let steering = it
         .steering
         .iter()
@@ -333,7 +339,7 @@ fn facts(it: &Inspection, width: u16) -> Lines {
     let mut usage = show::usage_in_full(&it.activity.usage);
     if it.subtree_usage.tokens() != it.activity.usage.tokens() {
         usage += &format!(
-            "\n{} with all before and beneath it",
+            "\n{} with earlier and nested work",
             show::usage(&it.subtree_usage)
         );
     }

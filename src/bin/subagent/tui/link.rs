@@ -120,10 +120,10 @@ impl Link {
                 delta = self.deltas.recv() => (delta.context(CLOSED)?.ok())
                     .filter(|delta| delta.subagent_id == SubagentId::MAIN)
                     .map(Message::Delta),
-                event = self.events.recv() => {
-                    self.look_within(PACE);
-                    event.context(CLOSED)?.ok().filter(|event| is_for_chat(event)).map(Message::Event)
-                }
+                event = self.events.recv() => match event.context(CLOSED)? {
+                    Ok(event) => self.heard(event),
+                    Err(_) => Some(Message::Missed),
+                },
             };
             if let Some(message) = message {
                 return Ok(message);
@@ -134,6 +134,21 @@ impl Link {
     fn look_within(&mut self, delay: Duration) {
         let latest = Instant::now() + delay;
         self.due = Some(self.due.map_or(latest, |due| due.min(latest)));
+    }
+
+    fn heard(&mut self, event: Arc<Event>) -> Option<Message> {
+        self.look_within(PACE);
+        let id = event.subagent_id;
+        let is_for_chat = match event.kind {
+            // By the next reading, the selection may have moved on.
+            EventKind::Ended { .. } if self.focus == Some(id) => {
+                self.start(Call::Collect(id));
+                false
+            }
+            EventKind::Spawned { parent, .. } => parent == SubagentId::MAIN,
+            _ => id == SubagentId::MAIN,
+        };
+        is_for_chat.then_some(Message::Event(event))
     }
 
     fn looked(&mut self, mut look: Look) -> Message {
@@ -151,13 +166,6 @@ impl Link {
         let question = Question::new(self.asked, &approval);
         self.unanswered.insert(self.asked, approval);
         Message::Asked(question)
-    }
-}
-
-fn is_for_chat(event: &Event) -> bool {
-    match event.kind {
-        EventKind::Spawned { parent, .. } => parent == SubagentId::MAIN,
-        _ => event.subagent_id == SubagentId::MAIN,
     }
 }
 
@@ -205,6 +213,7 @@ impl Caller {
         Ok(Detail { inspection, output })
     }
 
+    /// Does nothing to one that is active or not top-level.
     async fn collect(&self, id: SubagentId) -> Result<()> {
         let poll = self.user.join([id], WaitFor::All, Some(Duration::ZERO));
         poll.await.map(drop)

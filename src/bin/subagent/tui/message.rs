@@ -10,6 +10,8 @@ pub enum Message {
     Input(crossterm::event::Event),
     /// Of the main agent, or the spawn of a top-level subagent.
     Event(Arc<Event>),
+    /// Events came faster than they were read.
+    Missed,
     /// Of the main agent.
     Delta(Delta),
     Looked(Box<Look>),

@@ -64,12 +64,12 @@ impl Columns {
             Span::styled(format!("{} ", show::standing(info).0), style),
             format!("{} ", info.id).dim(),
             format!("{} ", show::one_line(&info.setup.agent, 20)).bold(),
-            show::one_line(&info.label, 120).into(),
         ]);
-        name.extend((info.generation > 1).then(|| format!(" #{}", info.generation).dim()));
-        name.extend((activity.restarts > 0).then(|| format!(" ↻{}", activity.restarts).yellow()));
+        name.extend((info.generation > 1).then(|| format!("#{} ", info.generation).magenta()));
+        name.extend((activity.restarts > 0).then(|| format!("↻{} ", activity.restarts).yellow()));
+        name.push_span(show::one_line(&info.label, 120));
         let status = match (info.phase, &activity.last_tool) {
-            (Phase::Working, Some(tool)) if &**tool != "subagent" => format!("running {tool}"),
+            (Phase::Working, Some(tool)) if &**tool != "subagent" => format!("running · {tool}"),
             (Phase::Ended, _) if awaits_receipt(info) => format!("{} new", info.status),
             (Phase::Ended, _) => info.status.to_string(),
             _ => show::standing(info).1,

@@ -105,7 +105,7 @@ pub fn wrap(line: Line, width: u16) -> Lines {
             let most = fitting(rest, width - indent).max(1);
             let end = match rest.get(..=most) {
                 Some(row) => (row.iter().rposition(|grapheme| grapheme.symbol == " "))
-                    .filter(|space| *space > hang)
+                    .filter(|space| indent + space > hang)
                     .unwrap_or(most),
                 None => rest.len(),
             };
@@ -191,6 +191,10 @@ struct Markup;
 impl StyleSheet for Markup {
     fn heading(&self, _: u8) -> Style {
         ACCENT.bold()
+    }
+
+    fn heading_marker(&self, _: u8) -> &str {
+        ""
     }
 
     fn code(&self) -> Style {

@@ -103,8 +103,16 @@ impl Transcript {
         index
     }
 
+    /// Files an entry in the latest turn: after its reply if that has begun, and else before it.
     fn act(&mut self, kind: Kind, text: impl Into<String>) {
-        self.add((self.turn, Stage::Acted), kind, text);
+        let has_replied =
+            (self.entries.last()).is_some_and(|last| last.place > (self.turn, Stage::Heard));
+        let stage = if has_replied {
+            Stage::Acted
+        } else {
+            Stage::Heard
+        };
+        self.add((self.turn, stage), kind, text);
     }
 
     pub fn note(&mut self, tone: Tone, text: impl Into<String>) {

@@ -87,7 +87,7 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
 
     if args.ui {
         let opening = tui::Opening {
-            greeting: format!("{GREETING}\nIts prices are made up. Press Enter to begin."),
+            greeting: format!("{GREETING}\nThe prices are made up. Press Enter to begin."),
             draft: TASK.into(),
             ..Default::default()
         };

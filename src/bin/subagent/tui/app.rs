@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crossterm::event::{Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
-use subagent::{Info, Reason, SubagentId, Usage, config::Definitions};
+use subagent::{Info, SubagentId, Usage, config::Definitions};
 use tokio::time::Instant;
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     chat::Chat,
     conversations::Conversations,
     editor::Editor,
-    message::{Call, Command, Look, Message, Purpose},
+    message::{Call, Command, Look, Message, Purpose, is_cut_off},
     questions::Questions,
     settings::Settings,
     text,
@@ -110,8 +110,7 @@ impl World {
     }
 
     fn is_cut_off(&self) -> bool {
-        let mut all = self.main.iter().chain(&self.tree);
-        all.any(|info| info.depth <= 1 && info.reason.is_some_and(Reason::can_continue))
+        self.main.iter().chain(&self.tree).any(is_cut_off)
     }
 }
 
@@ -210,7 +209,8 @@ impl App {
             self.transcript().note(Tone::Warning, text);
         }
         let told = self.chat.transcript.notices(&look.notices);
-        if self.page != Page::Chat && self.flash.is_none() {
+        let shows_error = matches!(self.flash, Some((Tone::Bad, _)));
+        if told.is_some() && self.page != Page::Chat && !shows_error {
             self.flash = told;
         }
     }

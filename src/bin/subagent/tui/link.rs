@@ -86,11 +86,16 @@ impl Link {
         {
             return approval.answer(allow);
         }
+        self.calls.push(self.run(call));
+    }
+
+    /// Makes a call, and gives what it came to.
+    pub fn run(&self, call: Call) -> BoxFuture<'static, Option<Message>> {
         let caller = self.caller.clone();
-        self.calls.push(Box::pin(async move {
+        Box::pin(async move {
             let outcome = caller.perform(call.clone()).await;
             outcome.unwrap_or_else(|error| Some(Message::Refused(call, error.message)))
-        }));
+        })
     }
 
     /// The next thing to show, with `focus` as the selected conversation. Dropping the future

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use subagent::{Delta, Event, Info, Inspection, Notice, SubagentId, Usage, config::Definitions};
+use subagent::{
+    Delta, Event, Info, Inspection, Notice, Reason, SubagentId, Usage, config::Definitions,
+};
 
 use super::{questions::Question, transcript::Turn};
 
@@ -84,4 +86,9 @@ pub enum Purpose {
 /// Whether it is a top-level subagent that has ended, and the user has yet to look at it.
 pub fn awaits_receipt(info: &Info) -> bool {
     info.depth == 1 && info.status.has_ended() && !info.collected
+}
+
+/// Whether continuing the session would carry it on.
+pub fn is_cut_off(info: &Info) -> bool {
+    info.depth <= 1 && info.resumable && info.reason.is_some_and(Reason::can_continue)
 }

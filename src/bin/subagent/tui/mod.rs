@@ -34,13 +34,13 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use crossterm::event::EventStream;
 use futures::{FutureExt, StreamExt};
-use subagent::{Action, Archive, Code, SubagentId, SupervisorBuilder, Verdict};
+use subagent::{Action, Archive, Code, Info, SubagentId, SupervisorBuilder, Verdict};
 use tokio::time::{Instant, sleep_until};
 
 use self::{
     app::App,
     link::Link,
-    message::{Call, Command, Message},
+    message::{Call, Command, Message, is_cut_off},
     screen::Screen,
     transcript::Tone,
 };
@@ -111,8 +111,11 @@ pub async fn run(host: Host, opening: Opening) -> Result<ExitCode> {
         show::note(format_args!("usage: {}", show::usage_in_full(&usage)));
     }
     if host.archived {
-        let was_active = tree.is_ok_and(|(all, _)| all.iter().any(|info| !info.status.has_ended()));
-        let flag = if was_active { " --continue" } else { "" };
+        let goes_on = |info: &Info| !info.status.has_ended() || is_cut_off(info);
+        let flag = match tree {
+            Ok((all, _)) if all.iter().any(goes_on) => " --continue",
+            _ => "",
+        };
         let id = host.session.id();
         show::note(format_args!("to come back: subagent --session {id}{flag}"));
     }
@@ -136,8 +139,10 @@ async fn show(host: &Host, opening: Opening) -> Result<ExitCode> {
         }
     }
     app.transcript().note(Tone::Quiet, opening.greeting);
-    if opening.carry_on {
-        link.start(Call::Continue);
+    if opening.carry_on
+        && let Some(outcome) = link.run(Call::Continue).await
+    {
+        app.update(outcome, Instant::now());
     }
 
     let (mut screen, mut inputs) = (Screen::enter()?, EventStream::new());

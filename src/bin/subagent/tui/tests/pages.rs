@@ -217,8 +217,10 @@ async fn agents_and_the_problems_of_their_files() {
 
 #[tokio::test(start_paused = true)]
 async fn a_thousand_subagents() {
-    let mut limits = Limits::default();
-    limits.max_conversations = 1000;
+    let limits = Limits {
+        max_conversations: 1000,
+        ..Limits::default()
+    };
     let mut ui = Ui::with(parts, |builder| builder.limits(limits)).await;
     for _ in 0..1000 {
         spawn(&ui, "Wait").await;

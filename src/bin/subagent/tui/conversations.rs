@@ -23,8 +23,6 @@ use crate::show;
 
 /// From this width on, the tree and the closer look stand side by side.
 const WIDE: u16 = 150;
-/// How many bytes of its prompt a record keeps.
-const PROMPT_KEPT: usize = 400;
 const ACTIONS: [(Hint, &str, &str); 4] = [
     (Hint::Steer, "s", "steer"),
     (Hint::Cancel, "c", "cancel"),
@@ -302,17 +300,7 @@ fn standing(it: &Inspection, width: u16) -> Lines {
         text::wrap(status, width)
     });
     lines.extend(text::field("", failure, rows::style(it), width));
-    let cut = if it.prompt.len() + char::MAX.len_utf8() > PROMPT_KEPT {
-        "…"
-    } else {
-        ""
-    };
-    lines.extend(text::field(
-        "Prompt",
-        &format!("{}{cut}", it.prompt),
-        text::PLAIN,
-        width,
-    ));
+    lines.extend(text::field("Prompt", &it.prompt, text::PLAIN, width));
     let steering = it
         .steering
         .iter()

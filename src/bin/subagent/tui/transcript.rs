@@ -3,7 +3,7 @@
 //! Text arrives at once and events only when they are archived, so each entry is filed by the turn
 //! that it belongs to, whenever it comes.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use ratatui::{
     style::{Style, Stylize},
@@ -64,6 +64,8 @@ pub struct Transcript {
     entries: Vec<Entry>,
     /// The latest turn that events have told of.
     turn: Turn,
+    /// The lines of the tool calls that have no result yet, by number.
+    running: HashMap<u32, String>,
     /// Steering messages that the main agent has yet to see.
     pub pending: Vec<Arc<str>>,
 }
@@ -169,6 +171,7 @@ impl Transcript {
                 }
             }
             EventKind::Spawned { .. } | EventKind::Resumed { .. } => {
+                self.running.clear();
                 self.turn = Turn {
                     generation,
                     number: 0,
@@ -187,18 +190,29 @@ impl Transcript {
                 }
             }
             EventKind::ToolStarted {
-                tool, arguments, ..
-            } => self.call(tool, arguments),
-            EventKind::ToolFinished {
+                call,
                 tool,
-                is_error: true,
+                arguments,
                 ..
             } => {
-                self.note(
-                    Tone::Warning,
-                    format!("A call of {tool} failed or was refused."),
-                );
+                let step = self.call(tool, arguments);
+                self.running.insert(*call, step);
             }
+            EventKind::ToolFinished {
+                call,
+                tool,
+                is_error,
+                ..
+            } => match self.running.remove(call) {
+                Some(step) if *is_error => {
+                    self.note(
+                        Tone::Warning,
+                        format!("Failed: {}", show::one_line(&step, 60)),
+                    );
+                }
+                Some(_) => {}
+                None => self.note(Tone::Warning, format!("A call of {tool} was refused.")),
+            },
             EventKind::Steered { message, .. } => self.pending.push(message.clone()),
             EventKind::Delivered => {
                 for message in std::mem::take(&mut self.pending) {
@@ -216,8 +230,11 @@ impl Transcript {
         None
     }
 
-    fn call(&mut self, tool: &str, arguments: &str) {
-        self.act(Kind::Step, format!("{tool} {}", text::gist(arguments)));
+    /// Files a tool call, and gives its line.
+    fn call(&mut self, tool: &str, arguments: &str) -> String {
+        let step = format!("{tool} {}", text::gist(arguments));
+        self.act(Kind::Step, &step);
+        step
     }
 
     fn ended(&mut self, outcome: &Outcome) {
@@ -270,7 +287,9 @@ impl Transcript {
                     .for_each(|typed| self.act(Kind::User, typed)),
                 Message::Assistant(parts) => {
                     self.act(Kind::Reply { is_whole: true }, Part::text_of(parts));
-                    Part::calls_of(parts).for_each(|call| self.call(&call.name, &call.arguments));
+                    for call in Part::calls_of(parts) {
+                        self.call(&call.name, &call.arguments);
+                    }
                 }
                 Message::Results(results) => {
                     for failed in results.iter().filter(|result| result.is_error) {

@@ -62,7 +62,7 @@ async fn a_repeated_key_does_not_answer_the_next_question() {
     ui.press(ctrl('y')).await;
     ui.shows("Run this command?");
     ui.press(ctrl('n')).await;
-    ui.shows("A call of bash failed or was refused.");
+    ui.shows("A call of bash was refused.");
     assert_eq!(*ran.lock().unwrap(), ["ls"]);
 }
 

@@ -1,5 +1,6 @@
 use crossterm::event::KeyCode::*;
 use insta::assert_snapshot;
+use serde_json::json;
 use subagent::{Archive, SubagentId, Task, testkit::Fault};
 
 use super::*;
@@ -19,6 +20,10 @@ fn parts(prompt: &str) -> Vec<Step> {
         "Hang" => vec![Step::hang()],
         "Cut" => vec![Step::text("Only once.").once(Fault::Cut)],
         "Crash" => vec![Step::text("Only once.").once(Fault::Panic)],
+        "Slip" => vec![
+            Step::call("subagent", json!({"action": "list"}))
+                .and_call("subagent", json!({"action": "dance"})),
+        ],
         "Fail" => vec![Step::text("").always(Fault::BadKey)],
         "Long" => vec![Step::text(String::from_iter(
             (1..=400).map(|n| format!("- item {n}.\n")),
@@ -91,6 +96,9 @@ async fn a_reply_that_broke_off_is_shown_once() {
 #[tokio::test(start_paused = true)]
 async fn a_failure_is_named_and_a_refused_text_is_kept() {
     let mut ui = Ui::new(parts).await;
+    ui.enter("Slip").await;
+    ui.shows("Failed: subagent dance");
+    ui.lacks("Failed: subagent list");
     ui.enter("Fail").await;
     ui.shows("✗ The main agent failed:");
     ui.enter(&"long ".repeat(300_000)).await;

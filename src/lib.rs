@@ -1,4 +1,48 @@
 //! Runs LLM subagents as a supervision tree of actors.
+//!
+//! A [`Supervisor`] holds models, tools and [`Agent`] definitions, and runs [`Session`]s. A session
+//! is one tree of [`Subagent`]s: spawn one with a [`Task`], steer or cancel it while it works, and
+//! join it for a [`Report`]. An agent with `subagent` among its tools does the same, a level down.
+//!
+//! ```no_run
+//! use subagent::{Agent, READ_ONLY_TOOLS, Supervisor, Task, models::Provider};
+//!
+//! # async fn example(key: String) -> subagent::Result<()> {
+//! let supervisor = Supervisor::builder()
+//!     .model(Provider::anthropic(key).model("claude-haiku-4-5"))
+//!     .workspace(".")
+//!     .grant(READ_ONLY_TOOLS)
+//!     .agent(Agent::new("auditor", "Has scouts read each module, and sums up.").tools(["ls", "subagent"]))
+//!     .archive("runs")
+//!     .start()
+//!     .await?;
+//!
+//! let session = supervisor.session("audit").await?;
+//! let auditor = session.spawn(Task::new("auditor", "Where can this code panic?")).await?;
+//! auditor.steer("Leave out the tests.").await?;
+//! let report = auditor.join().await?;
+//! println!("{}: {:?}", report.status, report.output);
+//! supervisor.shutdown().await;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A refused call is an [`Error`] with a stable [`Code`]. A subagent that fails is not an error:
+//! its report has that [`Status`], a [`Reason`] and whatever it had written.
+//!
+//! | To | See |
+//! |---|---|
+//! | Use a provider, or write a model | [`models`] |
+//! | Add a tool | [`tool_fn`], [`ToolContext`], [`tools`] |
+//! | Read agent files, skills and settings | [`config`] |
+//! | Give each tenant its own keys, grant and [`Limits`] | [`SessionBuilder`] |
+//! | Watch and stream | [`Session::subscribe`], [`Subagent::deltas`] |
+//! | Allow, deny or ask | [`SupervisorBuilder::policy`], [`Session::approvals`] |
+//! | Get a typed result | [`Task::output`] |
+//! | Survive deploys and crashes | [`Supervisor::drain`], [`Session::continue_interrupted`] |
+//! | Branch a conversation | [`Session::snapshot`] |
+//! | Let your own agent loop delegate | [`Session::call`] |
+//! | Test all of that | `testkit`, behind the feature of that name |
 
 mod actors;
 mod api;
@@ -22,3 +66,10 @@ pub use protocol::{
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
 #[doc(no_inline)]
 pub use tools::{ToolContext, tool_fn};
+
+/// The manual's examples are tests.
+#[cfg(all(doctest, feature = "testkit"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/testkit.md")]
+struct Manual;

@@ -449,3 +449,22 @@ fn a_snapshot_keeps_all_but_the_clocks_of_active_work() {
         |session| assert_eq!(through_json(&session.tree), session.tree),
     );
 }
+
+#[test]
+fn what_depends_on_an_ending_generation_is_ending_and_ends_first() {
+    play(
+        |Session { tree, .. }, before, _| {
+            for record in tree.records().filter(|record| !record.latest.goes_on()) {
+                let id = record.id;
+                let was_active = before.get(id).is_some_and(|it| !it.latest.has_ended());
+                match record.latest.has_ended() {
+                    // The main agent's children are continued before it is.
+                    true if id == MAIN && !was_active => {}
+                    true => assert_eq!(tree.dependents(id).count(), 0),
+                    false => assert!(tree.dependents(id).all(|it| !it.latest.goes_on())),
+                }
+            }
+        },
+        |session| assert!(session.tree.records().all(|it| it.latest.has_ended())),
+    );
+}

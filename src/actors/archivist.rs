@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use ractor::{Actor, ActorRef};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Disk, Handled, doorbell::Doorbell, local_message, supervisor::Presence};
+use super::{Disk, Handled, doorbell::Doorbell, local_message, seats::Presence};
 use crate::store::{Batch, Folder, Written};
 
 /// How long a journal stays unsynced, which leaves the sync itself the rest of a second.

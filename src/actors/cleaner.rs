@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::{environment::Shared, supervisor::Sessions};
+use super::{environment::Shared, seats::Sessions};
 use crate::store::{CLEANUP_INTERVAL, Cleanup, Retention};
 
 /// Makes a pass, if one is due, whenever a session opens or is restored, and by the clock.

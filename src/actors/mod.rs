@@ -37,6 +37,8 @@ mod job;
 mod opening;
 mod plan;
 mod policy;
+mod root;
+mod seats;
 mod semaphore;
 mod session;
 mod subagent;
@@ -54,8 +56,9 @@ pub(crate) use feed::Feed;
 pub use feed::{Missed, Subscription};
 pub use job::Delta;
 pub use policy::{Action, Approval, Approvals, Verdict};
+pub(crate) use root::{Root, RootOptions};
+pub(crate) use seats::Opened;
 pub(crate) use session::Seen;
-pub(crate) use supervisor::{Opened, Root, RootOptions};
 
 /// Lets a type be an actor's message, which ractor's `cluster` feature stops doing by itself.
 macro_rules! local_message {

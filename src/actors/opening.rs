@@ -8,8 +8,8 @@ use super::{
     Options,
     archivist::Desk,
     environment::{Environment, Shared},
+    seats::Presence,
     session::Opening,
-    supervisor::Presence,
 };
 use crate::{
     protocol::{Event, Limits, Result, Rules, Saved, SessionId, Snapshot},

@@ -3,6 +3,7 @@
 //! Its messages are functions of its [`State`]. Each is one atomic step, after which the step's
 //! events take effect and go to the archivist.
 
+mod accept;
 mod active;
 mod calls;
 mod ending;
@@ -14,7 +15,8 @@ mod whole;
 
 use std::time::Duration;
 
-pub use calls::{Bound, Seen, Work};
+pub use accept::Work;
+pub use calls::{Bound, Seen};
 pub use handle::SessionRef;
 use ractor::{Actor, ActorRef, SupervisionEvent};
 pub use state::{Opening, State};

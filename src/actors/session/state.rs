@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     actors::{
-        archivist::Desk, children::Children, environment::Environment, job::Job, semaphore::Lane,
-        subagent::Message, supervisor::Presence,
+        archivist::Desk, children::Children, environment::Environment, job::Job, seats::Presence,
+        semaphore::Lane, subagent::Message,
     },
     config::Definitions,
     protocol::{

@@ -3,6 +3,7 @@
 //! It keeps nothing that matters: the session holds the history and makes each decision, so the
 //! task can be aborted at any await, or panic, and a new one carries on.
 
+mod attempt;
 mod calls;
 mod request;
 mod start;

@@ -1,30 +1,17 @@
-//! Getting one whole reply from a model: retries, the stall limit and compaction.
+//! Getting one whole reply from a model: retries and compaction.
 
-use std::{
-    collections::HashSet,
-    future::poll_fn,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::Poll,
-    time::Duration,
+use std::{collections::HashSet, sync::Arc};
+
+use tokio::time::sleep;
+
+use super::{
+    Turns,
+    attempt::{Question, attempt},
 };
-
-use tokio::time::{Instant, sleep};
-use tracing::{Instrument, field::Empty};
-
-use super::Turns;
 use crate::{
-    actors::{
-        Action, Delta, Verdict,
-        job::Job,
-        policy,
-        session::{Turn, later},
-    },
-    models::{Encoded, LONGEST_PAUSE, ModelError, Reply, Request, Stream, compaction, pauses},
-    protocol::{Message, Part, Reason, ToolDefinition, Usage},
+    actors::{Action, Verdict, job::Job, policy, session::Turn},
+    models::{Encoded, LONGEST_PAUSE, ModelError, Reply, compaction, pauses},
+    protocol::{Message, Part, Reason, Usage},
 };
 
 /// How often one turn may shorten what it sends.
@@ -36,17 +23,6 @@ pub struct Conversation {
     encoded: Encoded,
     /// The tokens of the last request and its reply, and how many messages those were.
     counted: (u64, usize),
-}
-
-/// What to ask a model.
-struct Question<'a> {
-    system: &'a str,
-    messages: &'a [Arc<Message>],
-    tools: &'a [Arc<ToolDefinition>],
-    encoded: &'a mut Encoded,
-    stall: Duration,
-    /// The turn whose text this is. A summary is nobody's.
-    turn: Option<u32>,
 }
 
 impl Turns {
@@ -185,142 +161,6 @@ async fn ask(
             Some(pause) => sleep(pause).await,
             None => return job.fail(Reason::ModelError, format!("{message} (after retries)")),
         }
-    }
-}
-
-/// One request, which fails if the model stays silent for too long.
-async fn attempt(
-    job: &Arc<Job>,
-    question: &mut Question<'_>,
-) -> Result<(Reply, Usage), ModelError> {
-    let span = tracing::info_span!(
-        parent: &job.span,
-        "chat",
-        gen_ai.operation.name = "chat",
-        gen_ai.request.model = &*job.plan.setup.model,
-        gen_ai.usage.input_tokens = Empty,
-        gen_ai.usage.output_tokens = Empty,
-    );
-    let (heard, stall) = (AtomicBool::new(false), question.stall);
-    let mut listener = Listener {
-        job,
-        turn: question.turn,
-        heard: &heard,
-        usage: Usage::default(),
-    };
-    listener.retract();
-    let request = Request {
-        place: &job.place,
-        system: question.system,
-        messages: question.messages,
-        tools: question.tools,
-        thinking: job.plan.setup.thinking,
-        encoded: question.encoded,
-    };
-    let reply = {
-        let mut completion = job.plan.model.complete(request, &mut listener);
-        let (clock, mut heard_at) = (&job.session.env.shared.clock, Instant::now());
-        let mut silence = pin!(sleep(stall));
-        let watched = poll_fn(|cx| {
-            if let Poll::Ready(reply) = completion.as_mut().poll(cx) {
-                return Poll::Ready(reply);
-            }
-            if heard.load(Relaxed) {
-                heard.store(false, Relaxed);
-                heard_at = Instant::now();
-                job.progress.heard_at.store(clock.at(heard_at), Relaxed);
-            }
-            // Moving the timer only when it fires is far cheaper than for each token.
-            while silence.as_mut().poll(cx).is_ready() {
-                match later(heard_at, stall) {
-                    due if due > silence.deadline() => silence.as_mut().reset(due),
-                    _ => {
-                        return Poll::Ready(Err(ModelError::transient(format!(
-                            "the model was silent for {stall:?}"
-                        ))));
-                    }
-                }
-            }
-            Poll::Pending
-        });
-        watched.instrument(span.clone()).await
-    };
-    let usage = listener.usage;
-    span.record(
-        "gen_ai.usage.input_tokens",
-        usage.tokens().saturating_sub(usage.output),
-    );
-    span.record("gen_ai.usage.output_tokens", usage.output);
-    Ok((reply?, usage))
-}
-
-/// Hears one request out. However that ends, dropping this records its usage.
-struct Listener<'a> {
-    job: &'a Arc<Job>,
-    turn: Option<u32>,
-    heard: &'a AtomicBool,
-    usage: Usage,
-}
-
-impl Listener<'_> {
-    fn publish(&self, turn: u32, reset: bool, text: &str) {
-        for feed in [&self.job.session.deltas, &self.job.deltas] {
-            feed.send(|| Delta {
-                subagent_id: self.job.id(),
-                generation: self.job.place.generation,
-                turn,
-                reset,
-                text: text.into(),
-            });
-        }
-    }
-
-    /// Tells subscribers to forget a reply that broke off. It stays the output until there is more.
-    fn retract(&self) {
-        let mut draft = self.job.progress.draft.lock();
-        if let Some(turn) = draft.turn.take() {
-            self.publish(turn, true, "");
-        }
-    }
-}
-
-impl Stream for Listener<'_> {
-    fn text(&mut self, delta: &str) {
-        self.alive();
-        let Some(turn) = self.turn.filter(|_| !delta.is_empty()) else {
-            return;
-        };
-        let mut draft = self.job.progress.draft.lock();
-        if draft.turn.replace(turn).is_none() {
-            draft.text.clear();
-        }
-        draft.text.push_str(delta);
-        self.publish(turn, false, delta);
-    }
-
-    fn usage(&mut self, usage: Usage) {
-        self.alive();
-        self.usage = usage;
-    }
-
-    fn alive(&mut self) {
-        self.heard.store(true, Relaxed);
-    }
-}
-
-impl Drop for Listener<'_> {
-    fn drop(&mut self) {
-        let mut usage = self.usage;
-        if !(usage.cost.is_normal() && usage.cost > 0.0) {
-            usage.cost = self
-                .job
-                .plan
-                .model
-                .info()
-                .price
-                .map_or(0.0, |price| price.of(&usage));
-        }
-        self.job.tell(move |state, job| state.used(job, usage));
     }
 }
 

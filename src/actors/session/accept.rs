@@ -1,0 +1,218 @@
+//! Accepting a generation, and setting up what it needs.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::{
+    Seen, State,
+    active::{Active, Course},
+};
+use crate::{
+    actors::{
+        job::{Isolation, Job},
+        plan::Plan,
+        semaphore::Priority,
+        subagent,
+    },
+    protocol::{
+        Caller, Code, Entry, Followup, NewSubagent, Place, Record, Result, Status, SubagentId,
+        Task, Transcript, notes, wire::flat,
+    },
+    store::run,
+};
+
+/// A generation that is ready to be accepted.
+pub struct Work {
+    pub plan: Plan,
+    /// `None` carries on work that was cut off.
+    pub prompt: Option<String>,
+    pub system: Option<Arc<str>>,
+    /// The history to go on from, and the record that it was read for.
+    pub history: Option<(Transcript, Arc<Record>)>,
+}
+
+impl State {
+    pub fn spawn(&mut self, caller: Caller, task: Task, work: Work) -> Result<Seen> {
+        if let Some(id) = task.key.as_deref().and_then(|key| self.tree.keyed(key)) {
+            return self.look(caller, id);
+        }
+        self.accept(caller, work, |state, first| {
+            let new = NewSubagent {
+                label: task.label.as_deref().unwrap_or(&task.agent),
+                key: task.key.as_deref(),
+                max_records: if task.flat {
+                    flat::MAX_RECORDS
+                } else {
+                    usize::MAX
+                },
+                first,
+            };
+            state.rules().spawn(caller, new)
+        })
+    }
+
+    pub fn resume(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
+        self.tree.resumable(caller, id)?;
+        self.accept(caller, work, |state, next| {
+            state.rules().resume(caller, id, next).map(|()| id)
+        })
+    }
+
+    pub fn prompt_main(&mut self, caller: Caller, work: Work) -> Result<Seen> {
+        self.accept(caller, work, |state, next| {
+            state.rules().prompt_main(next).map(|()| SubagentId::MAIN)
+        })
+    }
+
+    pub fn carry_on(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
+        self.accept(caller, work, |state, next| {
+            state.rules().carry_on(id, next).map(|()| id)
+        })
+    }
+
+    /// Starts a generation, if the rule `decide` accepts it.
+    fn accept(
+        &mut self,
+        caller: Caller,
+        work: Work,
+        decide: impl FnOnce(&mut Self, Followup) -> Result<SubagentId>,
+    ) -> Result<Seen> {
+        self.mode.accepts(caller, &self.me)?;
+        work.plan.check_price(&self.limits)?;
+        let (transcript, before) = work.history.unzip();
+        let is_stale = |before: &Arc<Record>| {
+            let now = self.tree.get(before.id);
+            now.is_none_or(|now| {
+                (&now.latest.run, &now.history) != (&before.latest.run, &before.history)
+            })
+        };
+        if before.as_ref().is_some_and(is_stale) {
+            return Err(Code::Busy.with("it changed while its history was read: try again"));
+        }
+        let (me, prompt) = (
+            self.me.clone(),
+            work.prompt.as_deref().unwrap_or(notes::CONTINUE),
+        );
+        let followup = Followup {
+            session: &me.env.id,
+            run: Uuid::now_v7(),
+            prompt,
+            setup: work.plan.setup.clone(),
+        };
+        let id = decide(self, followup)?;
+
+        let record = self.record_of(id).clone();
+        let job = self.job(&record, work.plan);
+        self.me.progress.insert(id, job.progress.clone());
+        let active = Active {
+            job: job.clone(),
+            actor: None,
+            slot: (id != SubagentId::MAIN).then(|| self.lane.claim(Priority::New)),
+            deadline: None,
+            task: prompt.into(),
+            transcript: transcript.unwrap_or_default(),
+            output: None,
+            course: Course {
+                recap: before
+                    .as_ref()
+                    .is_some_and(|last| last.latest.status() != Status::Completed),
+                ..Course::default()
+            },
+            waits: Default::default(),
+            shown: Vec::new(),
+            last_tools: Default::default(),
+            joiners: Vec::new(),
+            stop: None,
+            archive_failure: None,
+            earlier_runs: before
+                .iter()
+                .flat_map(|last| last.runs())
+                .map(|run| run.run)
+                .collect(),
+        };
+        self.active.insert(id, active.into());
+        self.open_history(&job, work.system, work.prompt);
+        match self
+            .active
+            .get(&record.parent)
+            .filter(|_| record.parent != SubagentId::MAIN)
+        {
+            Some(parent) => parent.send(subagent::Message::StartChild(job)),
+            None => self.to_start.push(job),
+        }
+        Ok(self.seen(&record))
+    }
+
+    fn job(&self, record: &Record, plan: Plan) -> Arc<Job> {
+        let (id, session) = (record.id, &self.me.env.id);
+        // Top-level work belongs to the main agent only if that began it.
+        let began_by_parent =
+            record.parent != SubagentId::MAIN || record.latest.payer == SubagentId::MAIN;
+        let parent = self
+            .active
+            .get(&record.parent)
+            .filter(|_| began_by_parent)
+            .map(|parent| parent.job.clone());
+        let mut ancestors: Vec<_> = self.tree.lineage(record.parent).collect();
+        ancestors.reverse();
+        let span = tracing::info_span!(
+            parent: parent.as_ref().map_or(&self.span, |parent| &parent.span),
+            "invoke_agent",
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.agent.name = &*plan.setup.agent,
+            gen_ai.agent.id = %id,
+            gen_ai.conversation.id = %session,
+            generation = record.latest.number,
+        );
+        Arc::new(Job {
+            place: Place {
+                session: session.clone(),
+                subagent: id,
+                ancestors,
+                agent: plan.setup.agent.clone(),
+                generation: record.latest.number,
+            },
+            run: record.latest.run.clone(),
+            plan,
+            session: self.me.clone(),
+            parent,
+            span,
+            cancel: Default::default(),
+            busy: Default::default(),
+            signals: Default::default(),
+            progress: Default::default(),
+            deltas: Default::default(),
+            site: Default::default(),
+            scope: Default::default(),
+            isolation: Mutex::new(Isolation {
+                known: record.worktree.as_deref().cloned(),
+                open: None,
+            }),
+        })
+    }
+
+    /// A prompt is part of the history from the moment that it is accepted.
+    fn open_history(&mut self, job: &Job, system: Option<Arc<str>>, prompt: Option<String>) {
+        if let Some(run) = self.outbox.run(&job.run) {
+            run.create();
+        }
+        if let Some(system) = system {
+            self.append(job.id(), Entry::System(system), false);
+        }
+        let writes = job
+            .plan
+            .setup
+            .tools
+            .iter()
+            .any(|tool| tool == "write" || tool == "bash");
+        let storage = self.me.env.storage().filter(|_| writes);
+        let artifacts = storage.map(|storage| run::artifacts(storage, &job.run));
+        self.append(
+            job.id(),
+            notes::opening(prompt, artifacts.as_deref()),
+            false,
+        );
+    }
+}

@@ -36,7 +36,7 @@ impl Children {
             _ => return Ok(()),
         };
         match self.0.remove(&child.get_id()) {
-            Some(job) if !job.signals.borrow().over => {
+            Some(job) if !job.signals.now().over => {
                 job.tell(move |state, job| state.crashed(job, &cause));
                 self.start(parent, job).await
             }

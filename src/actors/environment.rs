@@ -17,7 +17,7 @@ use crate::{
         Agent, BUILT_IN_TOOLS, Code, Limits, RestartPolicy, Result, SessionId, Thinking, Timestamp,
         names_tool,
     },
-    tools::{Reach, Values},
+    tools::{Reach, Secrets, Values},
 };
 
 /// A supervisor's options, which each of its sessions begins with and may change.
@@ -50,6 +50,8 @@ pub struct Shared {
     pub disk: Disk,
     pub slots: Arc<Slots>,
     pub backlog: Arc<Backlog>,
+    /// The supervisor's, whose keys are hidden also from a session that has its own.
+    pub models: Models,
     pub cooldowns: Cooldowns,
     pub cleanup: Notify,
     pub clock: Clock,
@@ -92,7 +94,7 @@ pub struct Environment {
     /// The granted paths other than the workspace.
     pub allowed_paths: Vec<PathBuf>,
     pub values: Arc<Values>,
-    pub secrets: Arc<[Arc<str>]>,
+    pub secrets: Secrets,
 }
 
 /// Where a subagent works.
@@ -153,6 +155,7 @@ impl Environment {
             }
             _ => {}
         }
+        let models = [options.models.clone(), shared.models.clone()];
         Ok(Self {
             id,
             shared,
@@ -162,9 +165,18 @@ impl Environment {
             },
             allowed_paths,
             values: std::mem::take(&mut options.values).into(),
-            secrets: options.models.secrets().into(),
+            secrets: Arc::new(move || models.iter().flat_map(Models::secrets).collect()),
             options,
         })
+    }
+
+    /// The workspace, if there is one and the archive can name it.
+    pub fn workspace(&self) -> Option<&Path> {
+        self.options
+            .workspace
+            .as_ref()
+            .and(self.site.cwd.to_str())
+            .map(Path::new)
     }
 
     pub fn storage(&self) -> Option<&Path> {

@@ -4,11 +4,11 @@ use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::{Feed, environment::Site, plan::Plan, session::SessionRef};
+use super::{Feed, environment::Site, plan::Plan, session::SessionRef, signals::Signals};
 use crate::{
     protocol::{self, Caller, Place, RunId, SubagentId},
     tools::{Scope, Worktree},
@@ -27,7 +27,7 @@ pub struct Job {
     /// Locked for as long as a turn task or any of its tool calls exists, so getting the lock
     /// confirms that they are gone.
     pub busy: Arc<tokio::sync::Mutex<()>>,
-    pub signals: watch::Sender<Signals>,
+    pub signals: Signals,
     pub progress: Arc<Progress>,
     pub deltas: Feed<Delta>,
     pub site: OnceCell<Site>,
@@ -42,24 +42,6 @@ impl Job {
 
     pub fn caller(&self) -> Caller {
         Caller::inside(self.id(), self.place.generation)
-    }
-}
-
-/// What may end a wait of the turn task. Any change is a reason to look again.
-#[derive(Clone, Copy, Default)]
-pub struct Signals {
-    /// Steering messages that its actor has heard of.
-    pub steers: u32,
-    /// Those that have entered the history.
-    pub delivered: u32,
-    pub draining: bool,
-    /// The generation has ended, so its actor is not to be restarted.
-    pub over: bool,
-}
-
-impl Signals {
-    pub fn interrupt(&self) -> bool {
-        self.steers > self.delivered || self.draining
     }
 }
 

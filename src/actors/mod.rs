@@ -41,6 +41,7 @@ mod root;
 mod seats;
 mod semaphore;
 mod session;
+mod signals;
 mod subagent;
 mod supervisor;
 mod toolbox;

@@ -6,7 +6,7 @@ use super::environment::Environment;
 use crate::{
     config::{self, Definitions},
     models::Model,
-    protocol::{Agent, Code, Limits, Result, Setup, Task, notes, text},
+    protocol::{Agent, Code, Limits, OutputType, Result, Setup, Task, notes, text},
 };
 
 /// What a generation runs with.
@@ -15,7 +15,8 @@ pub struct Plan {
     pub setup: Arc<Setup>,
     pub model: Arc<dyn Model>,
     pub skill_folders: Vec<PathBuf>,
-    pub validator: Option<Arc<jsonschema::Validator>>,
+    validator: Option<Arc<jsonschema::Validator>>,
+    output_type: OutputType,
 }
 
 impl Plan {
@@ -40,7 +41,16 @@ impl Plan {
         let mistakes = validator.iter_errors(&value).take(5);
         let mistakes =
             mistakes.map(|error| format!("at \"{}\": {}", error.instance_path(), error.masked()));
-        mistakes.reduce(|all, next| all + "; " + &next)
+        let unreadable = || {
+            Some(
+                self.output_type.0?(text::unfence(answer))
+                    .err()?
+                    .to_string(),
+            )
+        };
+        mistakes
+            .reduce(|all, next| all + "; " + &next)
+            .or_else(unreadable)
     }
 }
 
@@ -125,7 +135,11 @@ impl Planner<'_> {
         };
         self.env.options.toolbox.cut(&agent.tools, &mut setup);
         let system = self.system(agent, &setup)?;
-        Ok((self.plan(setup, model)?, system))
+        let plan = Plan {
+            output_type: task.output_type,
+            ..self.plan(setup, model)?
+        };
+        Ok((plan, system))
     }
 
     /// The plan for a follow-up: the same, within what the session has and grants now.
@@ -151,6 +165,7 @@ impl Planner<'_> {
         Ok(Plan {
             skill_folders: skills.map(|skill| skill.dir.clone()).collect(),
             validator: validator.map_err(invalid)?.map(Arc::new),
+            output_type: OutputType::default(),
             setup: setup.into(),
             model,
         })

@@ -62,6 +62,7 @@ impl Root {
             slots: Slots::new(root.max_concurrent).into(),
             backlog: Backlog::new(root.disk.clone()).into(),
             disk: root.disk,
+            models: options.models.clone(),
             cooldowns: Default::default(),
             cleanup: Default::default(),
             clock: Clock::start(),
@@ -93,14 +94,17 @@ impl Root {
             Taken::ShuttingDown => return Err(closed(())),
         };
         let (shared, held) = (self.shared.clone(), presence.clone());
-        let span = tracing::info_span!("session", gen_ai.conversation.id = %id);
+        // It outlives whatever the caller is doing, so it is no part of that.
+        let span = tracing::info_span!(parent: None, "session", gen_ai.conversation.id = %id);
+        span.follows_from(tracing::Span::current());
         let read = move || opening::read(id, shared, options, held, span);
         let opening = self.shared.disk.run(read).await??;
 
-        let (ready, session) = oneshot::channel();
+        let (ready, mut session) = oneshot::channel();
         let spawned = Actor::spawn_linked(None, Session, (opening, ready), self.actor.get_cell());
         spawned.await.map_err(closed)?;
-        let session = session.await.map_err(closed)?;
+        // No await from here on: a caller that left now would leave a session that nobody owns.
+        let session = session.try_recv().map_err(closed)?;
         let opened = presence.seat(session);
         self.shared.cleanup.notify_one();
         Ok(opened)

@@ -20,11 +20,15 @@ use crate::protocol::SessionId;
 pub struct Opened {
     pub session: SessionRef,
     pub gone: CancellationToken,
+    sessions: Arc<Sessions>,
 }
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        self.session.close(None);
+        // A shutdown closes it in its own way, which may be to let its turns finish.
+        if !self.sessions.is_shutting_down() {
+            self.session.close(None);
+        }
     }
 }
 
@@ -75,6 +79,7 @@ impl Presence {
         let opened = Arc::new(Opened {
             session: session.clone(),
             gone: self.seat.gone.clone(),
+            sessions: self.sessions.clone(),
         });
         let _ = self.seat.opened.set((Arc::downgrade(&opened), session));
         opened

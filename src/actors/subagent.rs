@@ -82,7 +82,7 @@ impl Actor for Subagent {
     ) -> Handled {
         let job = &self.0;
         match message {
-            Message::Steer(steers) => job.signals.send_modify(|signals| signals.steers = steers),
+            Message::Steer(steers) => job.signals.change(|flags| flags.steers = steers),
             Message::StartChild(child) => state.children.start(&myself, child).await?,
             Message::Stop { grace_until } => {
                 state.stopping = true;

@@ -165,7 +165,19 @@ impl Toolbox {
                 tools.extend(listed.into_iter().map(Offered::foreign).filter(has));
             }
         }
-        Ok(tools)
+        let is_there = |name: &&String| {
+            name.ends_with('*')
+                || *name == DELEGATION_TOOL
+                || tools
+                    .iter()
+                    .any(|offered| offered.definition.name == **name)
+        };
+        match setup.tools.iter().find(|name| !is_there(name)) {
+            Some(missing) => Err(format!(
+                "its agent lists the tool {missing}, which its server does not have"
+            )),
+            None => Ok(tools),
+        }
     }
 }
 

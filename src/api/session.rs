@@ -66,14 +66,17 @@ impl Session {
     /// Spawns, joins and removes, so that a session can serve any number of tasks.
     ///
     /// If the future is dropped, the subagent goes on and stays on record. Give the task a
-    /// [`key`](Task::key), and running it again picks that one up.
+    /// [`key`](Task::key), and running it again picks that one up. So it is with work
+    /// that a crash or shutdown cuts off, once that has been continued.
     pub async fn run(&self, task: Task) -> Result<Report> {
-        let subagent = self.spawn(task).await?;
-        let report = subagent.join().await?;
-        // Someone else may have removed or resumed it, and work that a shutdown cut off must stay
+        let report = self
+            .reports(self.client.spawn_and_wait(task).await?)
+            .await?
+            .remove(0)?;
+        // Someone else may have removed or resumed it, and work that was cut off must stay
         // on record to be continued. The report holds either way.
-        if report.reason != Some(Reason::Shutdown) {
-            let _ = subagent.remove().await;
+        if !report.reason.is_some_and(Reason::can_continue) {
+            let _ = self.client.remove(report.id).await;
         }
         Ok(report)
     }
@@ -170,8 +173,8 @@ impl Session {
     /// record, and has no deadline unless the task has one. It keeps its history from prompt to
     /// prompt, and what it spawns is top-level.
     ///
-    /// The agent `main` has every granted tool and `subagent`; the task may name any other. The
-    /// handle that is returned acts as the user.
+    /// Use [`Task::main`], or name an agent for it to be from now on. It begins as the agent
+    /// `main`, which has every granted tool and `subagent`. The handle acts as the user.
     pub async fn prompt(&self, task: Task) -> Result<Subagent> {
         self.user().client.prompt_main(task).await?;
         Ok(self.main_agent())

@@ -78,7 +78,8 @@ pub fn of_response(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Mode
     let header = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let advice = match status.as_u16() {
         300..400 => {
-            let to = header("location").unwrap_or("another address");
+            let to = header("location").and_then(|to| to.split('?').next());
+            let to = to.unwrap_or("another address");
             return ModelError::Fatal(format!(
                 "redirects are not followed, so correct the base URL: HTTP {status} to {to}"
             ));

@@ -44,6 +44,19 @@ impl Endpoint {
         self.url.host_str().unwrap_or_default()
     }
 
+    /// The values in the URL's query that look like keys.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        let pairs = self
+            .url
+            .query()
+            .unwrap_or_default()
+            .split('&')
+            .filter_map(|pair| pair.split_once('='));
+        pairs
+            .filter(|(name, _)| names_secret(&name.to_lowercase()))
+            .map(|(_, value)| value)
+    }
+
     /// The URL without its query, which may hold a key.
     fn address(&self) -> String {
         self.url.origin().ascii_serialization() + self.url.path()
@@ -98,6 +111,22 @@ impl Endpoint {
             ModelError::Fatal(error.to_string())
         })
     }
+}
+
+/// Whether a header or query parameter of this lower-case name may hold a key.
+pub fn names_secret(name: &str) -> bool {
+    let words = [
+        "auth",
+        "code",
+        "cookie",
+        "credential",
+        "key",
+        "pass",
+        "secret",
+        "sig",
+        "token",
+    ];
+    words.iter().any(|word| name.contains(word))
 }
 
 fn is_local(host: &str) -> bool {

@@ -106,7 +106,60 @@ pub struct Request<'a> {
     pub tools: &'a [Arc<ToolDefinition>],
     /// `None` leaves it to the provider.
     pub thinking: Option<Thinking>,
-    pub(crate) encoded: &'a mut Encoded,
+    encoded: &'a mut Encoded,
+    as_made: Shape,
+}
+
+/// Where a request's parts are, which shows whether a model that wraps another has replaced one.
+type Shape = ([(usize, usize); 3], Option<Thinking>);
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(
+        place: &'a Place,
+        system: &'a str,
+        messages: &'a [Arc<Message>],
+        tools: &'a [Arc<ToolDefinition>],
+        thinking: Option<Thinking>,
+        encoded: &'a mut Encoded,
+    ) -> Self {
+        let mut request = Self {
+            place,
+            system,
+            messages,
+            tools,
+            thinking,
+            encoded,
+            as_made: Shape::default(),
+        };
+        request.as_made = request.shape();
+        request
+    }
+
+    fn shape(&self) -> Shape {
+        fn span<T>(items: &[T]) -> (usize, usize) {
+            (items.as_ptr().addr(), items.len())
+        }
+        (
+            [
+                span(self.system.as_bytes()),
+                span(self.messages),
+                span(self.tools),
+            ],
+            self.thinking,
+        )
+    }
+
+    /// What `model` has encoded of this conversation, unless the request is no longer part of that.
+    pub(super) fn encoded_by(&mut self, model: &ModelInfo) -> Option<&mut LastBody> {
+        let writer = Some((model.name.clone(), model.account));
+        if self.encoded.writer != writer {
+            *self.encoded = Encoded {
+                writer,
+                ..Encoded::default()
+            };
+        }
+        (self.shape() == self.as_made).then_some(&mut self.encoded.last)
+    }
 }
 
 /// What an adapter has encoded of a conversation so far, so that it encodes each message once.
@@ -115,6 +168,13 @@ pub struct Request<'a> {
 /// than by messages being appended.
 #[derive(Debug, Default)]
 pub(crate) struct Encoded {
+    /// The model and account that it is for. A host's model may pass requests to several.
+    writer: Option<(Arc<str>, u64)>,
+    pub last: LastBody,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct LastBody {
     /// The last request body.
     pub body: Bytes,
     /// How much of `body` the next one begins with.

@@ -87,7 +87,14 @@ enum Key {
     None,
     Fixed(Arc<str>),
     /// With a number that stands for its account.
-    Fetched(Arc<KeyFn>, u64),
+    Fetched(Arc<Fetcher>),
+}
+
+struct Fetcher {
+    fetch: Box<KeyFn>,
+    account: u64,
+    /// Kept so that it can be hidden from tools.
+    last: parking_lot::Mutex<Option<Arc<str>>>,
 }
 
 /// A model server and the credentials for it.
@@ -198,7 +205,11 @@ impl Provider {
             let key = fetch();
             Box::pin(async { key.await.map_err(|error| error.to_string()) })
         };
-        self.key = Key::Fetched(Arc::new(fetch), fastrand::u64(..));
+        self.key = Key::Fetched(Arc::new(Fetcher {
+            fetch: Box::new(fetch),
+            account: fastrand::u64(..),
+            last: Default::default(),
+        }));
         self
     }
 
@@ -209,16 +220,7 @@ impl Provider {
             .map_err(|_| invalid("a header's name is not valid".into()))?;
         let mut value = HeaderValue::try_from(value.trim())
             .map_err(|_| invalid(format!("the value of the header {name} is not valid")))?;
-        let words = [
-            "auth",
-            "cookie",
-            "credential",
-            "key",
-            "pass",
-            "secret",
-            "token",
-        ];
-        value.set_sensitive(words.iter().any(|word| name.as_str().contains(word)));
+        value.set_sensitive(http::names_secret(name.as_str()));
         self.headers.retain(|(other, _)| *other != name);
         self.headers.push((name, value));
         Ok(self)
@@ -261,15 +263,24 @@ impl Provider {
         let values = values.filter(|value| value.is_sensitive());
         // Of `Bearer abc`, a server may echo `abc` alone.
         let tokens = values.filter_map(|value| value.to_str().ok()?.split_whitespace().next_back());
-        key.into_iter().chain(tokens)
+        key.into_iter().chain(tokens).chain(self.endpoint.secrets())
+    }
+
+    /// Those, and the key that was fetched last.
+    pub(super) fn current_secrets(&self) -> impl Iterator<Item = Arc<str>> {
+        let fetched = match &self.key {
+            Key::Fetched(fetcher) => fetcher.last.lock().clone(),
+            _ => None,
+        };
+        self.secrets().map(Arc::from).chain(fetched)
     }
 
     fn account(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.base_url.hash(&mut hasher);
         self.secrets().for_each(|secret| secret.hash(&mut hasher));
-        if let Key::Fetched(_, account) = self.key {
-            account.hash(&mut hasher);
+        if let Key::Fetched(fetcher) = &self.key {
+            fetcher.account.hash(&mut hasher);
         }
         hasher.finish()
     }
@@ -371,10 +382,11 @@ impl ProviderModel {
             let result = async {
                 let mut response = {
                     let mut headers = self.headers.clone()?;
-                    if let Key::Fetched(fetch, _) = &provider.key {
-                        let key = fetch().await.map_err(|error| {
+                    if let Key::Fetched(fetcher) = &provider.key {
+                        let key = (fetcher.fetch)().await.map_err(|error| {
                             ModelError::transient(format!("cannot get an API key: {error}"))
                         })?;
+                        *fetcher.last.lock() = Some(key.trim().into());
                         provider.authorize(&mut headers, fetched.insert(key).trim())?;
                     }
                     provider.endpoint.post(headers, body).await?
@@ -405,7 +417,7 @@ impl Model for ProviderModel {
     }
 
     fn secrets(&self) -> Vec<Arc<str>> {
-        self.provider.secrets().map(Arc::from).collect()
+        self.provider.current_secrets().collect()
     }
 }
 

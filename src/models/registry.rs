@@ -225,10 +225,14 @@ impl Models {
 
     /// Every fixed key and secret header value.
     pub(crate) fn secrets(&self) -> Vec<Arc<str>> {
-        let open = self.0.open.iter().flat_map(|open| open.provider.secrets());
+        let open = self
+            .0
+            .open
+            .iter()
+            .flat_map(|open| open.provider.current_secrets());
         let listed = self.0.listed.iter().chain(&self.0.default);
         let mut secrets: Vec<_> = listed.flat_map(|model| model.secrets()).collect();
-        secrets.extend(open.map(Arc::from));
+        secrets.extend(open);
         secrets.sort();
         secrets.dedup();
         secrets

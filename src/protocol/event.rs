@@ -172,6 +172,9 @@ pub struct Start {
     pub prompt: Arc<str>,
     /// Its configuration.
     pub setup: Arc<Setup>,
+    /// The session's workspace, if that is not the one in which the last generation began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<PathBuf>,
 }
 
 /// Where an ended generation left the history.

@@ -2,7 +2,11 @@
 
 use std::{fmt::Write, path::Path, sync::Arc};
 
-use super::{Entry, Message, Notice, NoticeKind, Record};
+use super::{Entry, Message, Notice, NoticeKind, Party, Record, text};
+
+/// How many children a roster describes, and how many active ones it names at all.
+const ROSTER_LINES: usize = 20;
+const ROSTER_IDS: usize = 200;
 
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
@@ -109,13 +113,33 @@ pub fn notices(notices: &[Notice]) -> String {
     text + "</subagent-notices>"
 }
 
-/// Lists a model's children, for when it may have lost track of them.
+/// Lists a model's children, for when it may have lost track of them: the active ones first, then
+/// those that it has yet to collect. Of very many, `list` has the rest.
 pub fn roster<'a>(children: impl Iterator<Item = &'a Arc<Record>>) -> Option<String> {
-    let lines = children.map(|child| {
-        let (id, label, status) = (child.id, quoted(&child.label), child.latest.status());
-        format!("{id} {label} is {status}\n")
+    let mut children: Vec<_> = children.collect();
+    children.sort_by_key(|child| {
+        (
+            child.latest.has_ended(),
+            child.latest.receipts.contains(&Party::Model),
+        )
     });
-    let lines: String = lines.collect();
+    let active = children.partition_point(|child| !child.latest.has_ended());
+    let (named, rest) = children.split_at(children.len().min(ROSTER_LINES));
+    let mut lines = String::new();
+    for child in named {
+        let (label, status) = (quoted(text::head(&child.label, 60)), child.latest.status());
+        let _ = writeln!(lines, "{} {label} is {status}", child.id);
+    }
+    if !rest.is_empty() {
+        let ids = children
+            .iter()
+            .take(active.min(ROSTER_IDS))
+            .skip(ROSTER_LINES);
+        let ids: String = ids
+            .map(|child| format!("{} is active; ", child.id))
+            .collect();
+        let _ = writeln!(lines, "{ids}`list` shows all {}", children.len());
+    }
     (!lines.is_empty()).then(|| format!("<your-subagents>\n{lines}</your-subagents>"))
 }
 

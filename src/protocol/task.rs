@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Code, Result, Thinking, strings};
 
@@ -32,8 +32,19 @@ pub struct Task {
     pub(crate) max_turns: Option<u32>,
     pub(crate) key: Option<String>,
     pub(crate) output: Option<serde_json::Value>,
+    pub(crate) output_type: OutputType,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
+}
+
+/// Reads an answer as the type that a task asked for, which can be stricter than its schema.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct OutputType(pub Option<fn(&str) -> serde_json::Result<()>>);
+
+impl PartialEq for OutputType {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.is_some() == other.0.is_some()
+    }
 }
 
 impl Task {
@@ -44,6 +55,11 @@ impl Task {
             prompt: prompt.into(),
             ..Self::default()
         }
+    }
+
+    /// A [prompt](crate::Session::prompt) for the main agent, which stays the agent that it was.
+    pub fn main(prompt: impl Into<String>) -> Self {
+        Self::new("", prompt)
     }
 
     /// A few words to show in lists. Default: the agent's name.
@@ -95,7 +111,8 @@ impl Task {
     }
 
     /// Requires an answer that is a valid `T`. Read it with [`Report::value`](crate::Report::value).
-    pub fn output<T: JsonSchema>(self) -> Self {
+    pub fn output<T: JsonSchema + DeserializeOwned>(mut self) -> Self {
+        self.output_type = OutputType(Some(|json| serde_json::from_str::<T>(json).map(drop)));
         self.output_schema(schemars::schema_for!(T).into())
     }
 

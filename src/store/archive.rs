@@ -132,6 +132,11 @@ impl ArchivedSession {
         self.open
     }
 
+    /// The workspace in which its latest generation began.
+    pub fn workspace(&self) -> Option<&std::path::Path> {
+        self.state.tree.workspace.as_deref()
+    }
+
     /// Everything that it has ever used.
     pub fn usage(&self) -> Usage {
         self.state.tree.usage()

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use ractor::{ActorCell, ActorStatus};
+use tokio::runtime::{Handle, RuntimeFlavor};
 
 use crate::{
     Session, SubagentId, Supervisor, SupervisorBuilder,
@@ -57,7 +58,16 @@ async fn kill(actor: Option<ActorCell>) -> bool {
     let Some(actor) = actor.filter(|actor| actor.get_status() <= ActorStatus::Running) else {
         return false;
     };
-    actor.kill();
+    let mut doomed = vec![actor.clone()];
+    while let Some(next) = doomed.pop() {
+        // ractor would take the descendants along in a random order, and a seed must replay.
+        if Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread {
+            let mut children = next.get_children();
+            children.sort_by_key(ActorCell::get_id);
+            doomed.extend(children);
+        }
+        next.kill();
+    }
     let _ = actor.wait(None).await;
     true
 }

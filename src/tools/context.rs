@@ -25,9 +25,12 @@ pub(crate) struct Scope {
     pub cancel: CancellationToken,
     pub values: Arc<Values>,
     /// Keys that must stay out of a command's environment.
-    pub secrets: Arc<[Arc<str>]>,
+    pub secrets: Secrets,
     pub processes: Processes,
 }
+
+/// Gives the keys as they are now, since some are fetched and expire.
+pub(crate) type Secrets = Arc<dyn Fn() -> Vec<Arc<str>> + Send + Sync>;
 
 /// The values that a host attached to a session, one of each type.
 #[derive(Clone, Default)]

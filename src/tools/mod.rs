@@ -18,7 +18,7 @@ mod worktree;
 
 pub(crate) use built_in::built_in;
 pub use context::ToolContext;
-pub(crate) use context::{Scope, Values};
+pub(crate) use context::{Scope, Secrets, Values};
 pub use function::tool_fn;
 #[cfg(feature = "mcp")]
 pub use mcp::McpServers;

@@ -141,7 +141,7 @@ pub struct Rpc {
 
 impl Rpc {
     pub fn start(command: &mut Command) -> Self {
-        let command = command.stdin(Stdio::piped()).stderr(Stdio::inherit());
+        let command = command.stdin(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         Self {
             stdin: child.stdin.take().unwrap(),

@@ -139,7 +139,7 @@ async fn a_drain_takes_no_new_work_and_lets_the_turn_in_progress_finish() {
         kinds.push(json!(event)["type"].take());
     }
     assert!(
-        kinds.ends_with(&["toolFinished", "ending", "ended"].map(Into::into)),
+        kinds.ends_with(&["toolFinished", "waiting", "ending", "ended"].map(Into::into)),
         "{kinds:?}"
     );
     assert_eq!(rig.model.log().requests.len(), 1);

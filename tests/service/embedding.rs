@@ -489,3 +489,103 @@ async fn a_linked_supervisor_reports_to_the_hosts_actor_and_dies_with_it() {
         (Code::Closed, 3)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_outlives_the_last_handle_and_frees_slots_for_an_approved_call() {
+    let (model, (count, runs)) = (ScriptedModel::new(), counter());
+    let hook = |place: subagent::Place, action| async move {
+        match action {
+            Action::Tool { .. } if place.subagent == sub(1) => Verdict::Ask("May it?".into()),
+            _ => Verdict::Allow,
+        }
+    };
+    let (supervisor, session) =
+        open(builder(&model).tool(count).policy(hook).max_concurrent(1)).await;
+    let mut approvals = session.approvals();
+    session.spawn(task([call("count")])).await.unwrap();
+    let approval = approvals.recv().await.unwrap();
+    session
+        .spawn(task([call("count").after(Duration::from_secs(5))]))
+        .await
+        .unwrap();
+    model.until(|log| log.requests.len() == 2).await;
+    approval.answer(true);
+
+    tokio::join!(supervisor.drain(Duration::from_secs(60)), async {
+        drop(session)
+    });
+    assert_eq!((runs(), model.log().requests.len()), (2, 2));
+}
+
+#[tokio::test]
+async fn running_a_key_again_after_a_crash_keeps_its_work_to_be_continued() {
+    let (model, storage, (count, runs)) = (
+        ScriptedModel::new(),
+        tempfile::tempdir().unwrap(),
+        counter(),
+    );
+    let (supervisor, session) = open(builder(&model).archive(storage.path()).tool(count)).await;
+    let keyed = || task([call("count"), Step::text("fine").when("go")]).key("once");
+    session.spawn(keyed()).await.unwrap();
+    model.until(|log| log.requests.len() == 2).await;
+    session.list().await.unwrap();
+    testkit::kill_session(&session).await;
+
+    let session = supervisor.session("test").await.unwrap();
+    assert_ended(
+        &session.run(keyed()).await.unwrap(),
+        Reason::Interrupted,
+        "",
+    );
+    session.continue_interrupted().await.unwrap();
+    let (first, second, ()) = tokio::join!(session.run(keyed()), session.run(keyed()), async {
+        session.list().await.unwrap();
+        model.open("go");
+    });
+    assert_completed(&first.unwrap(), "fine");
+    assert_completed(&second.unwrap(), "fine");
+    assert_eq!(runs(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_fits_the_schema_and_not_the_type_is_invalid() {
+    let (_supervisor, session) = open(builder(&ScriptedModel::new())).await;
+    let report = session
+        .run(task(["4294967296", "7"].map(Step::text)).output::<u32>())
+        .await
+        .unwrap();
+    assert_eq!(report.value(), Ok(7_u32));
+}
+
+#[tokio::test]
+async fn the_changes_of_one_turn_land_in_call_order_also_around_a_denied_one() {
+    let workspace = tempfile::tempdir().unwrap();
+    let hook = |_, action| async move {
+        match action {
+            Action::Tool { name, .. } if name == "write" => Verdict::Ask("May it?".into()),
+            Action::Tool { arguments, .. } if arguments.contains("denied") => {
+                Verdict::Deny("no".into())
+            }
+            _ => Verdict::Allow,
+        }
+    };
+    let builder = builder(&ScriptedModel::new())
+        .workspace(workspace.path())
+        .grant(["edit", "write"]);
+    let (_supervisor, session) = open(builder.policy(hook)).await;
+    let edit =
+        |old: &str, new: &str| json!({"path": "a", "edits": [{"oldText": old, "newText": new}]});
+    let step = Step::call("write", json!({"path": "a", "content": "1"}));
+    let step = step
+        .and_call("edit", edit("1", "denied"))
+        .and_call("edit", edit("1", "2"))
+        .and_call("edit", edit("2", "3"));
+    let mut approvals = session.approvals();
+    let subagent = session.spawn(task([step])).await.unwrap();
+    approvals.recv().await.unwrap().answer(true);
+    subagent.join().await.unwrap();
+    assert_eq!(
+        std::fs::read_to_string(workspace.path().join("a")).unwrap(),
+        "3"
+    );
+}

@@ -4,8 +4,10 @@
 mod common;
 mod embedding;
 mod examples;
+mod keys;
 mod providers;
 mod real_model;
+mod returning;
 mod supervision;
 mod worktrees;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use subagent::{
     Limits,
-    models::{Api, Price, Provider},
+    models::{Api, Completion, Model, ModelInfo, Price, Provider, ProviderModel, Request, Stream},
     testkit::Fault,
 };
 
@@ -283,5 +283,89 @@ async fn over_http_a_cancel_closes_every_connection_of_the_subtree() {
     assert_eq!(
         session.subagent(sub(4)).output().await.unwrap().as_deref(),
         Some("working")
+    );
+}
+
+/// Sends its first request to one model, its second to another, and its third with a new prompt.
+struct Router([ProviderModel; 2], AtomicUsize);
+
+impl Model for Router {
+    fn info(&self) -> &ModelInfo {
+        self.0[0].info()
+    }
+
+    fn complete<'a>(
+        &'a self,
+        mut request: Request<'a>,
+        stream: &'a mut dyn Stream,
+    ) -> Completion<'a> {
+        let turn = self.1.fetch_add(1, SeqCst);
+        if turn == 2 {
+            request.system = "another prompt";
+        }
+        self.0[turn.min(1)].complete(request, stream)
+    }
+}
+
+#[tokio::test]
+async fn a_model_that_wraps_others_may_switch_between_them_and_change_the_request() {
+    let (model, (count, _)) = (ScriptedModel::new(), counter());
+    let server = model.serve().await.unwrap();
+    let provider = |id| {
+        Provider::new(id, Api::ChatCompletions, server.base_url())
+            .unwrap()
+            .model("any")
+    };
+    let router = Router([provider("a"), provider("b")], 0.into());
+    let (_supervisor, session) = open(
+        builder(&model)
+            .models(Default::default())
+            .model(router)
+            .tool(count),
+    )
+    .await;
+    let steps = [
+        call("count"),
+        call("count"),
+        call("count"),
+        Step::text("$RESULT"),
+    ];
+    assert_completed(&session.run(task(steps)).await.unwrap(), "3");
+    let systems: Vec<_> = model
+        .log()
+        .requests
+        .iter()
+        .map(|scene| scene.system == "another prompt")
+        .collect();
+    assert_eq!(systems, [false, false, true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_parent_of_very_many_is_told_of_its_active_children_in_a_few_lines() {
+    let model = ScriptedModel::new();
+    let limits = Limits {
+        max_conversations: 500,
+        max_tasks_per_call: 500,
+        ..Limits::default()
+    };
+    let (_supervisor, session) = open(builder(&model).limits(limits)).await;
+    let steps = [
+        Step::spawn((0..400).map(|_| ("any", "done soon"))),
+        Step::join(),
+        Step::spawn([(
+            "any",
+            script([Step::text("late").after(Duration::from_secs(60))]),
+        )]),
+        Step::join().once(Fault::Panic),
+    ];
+    session.run(task(steps)).await.unwrap();
+    let last = model.log().requests.pop().unwrap();
+    let roster = last
+        .user_messages()
+        .find(|text| text.contains("<your-subagents>"))
+        .unwrap();
+    assert!(
+        roster.len() < 2000 && roster.contains("sub-402") && roster.contains("all 401"),
+        "{roster}"
     );
 }

@@ -11,7 +11,8 @@ use crate::{
     },
     config::{self, Definitions},
     protocol::{
-        Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript, check_prompt,
+        Access, Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript,
+        check_prompt,
     },
     store::run,
 };
@@ -82,6 +83,16 @@ impl Client {
             .await
     }
 
+    /// A spawn and the first half of a join, in one step, so that nobody can remove it in between.
+    pub async fn spawn_and_wait(&self, mut task: Task) -> Result<Vec<Result<Seen>>> {
+        let (caller, work) = (self.caller, self.plan(None, &mut task).await?);
+        let bound = self.session.change(move |state| {
+            let id = state.spawn(caller, task, work)?.record.id;
+            Ok(state.bind(caller, id, Access::Own))
+        });
+        self.until_ended(vec![bound.await?]).await
+    }
+
     pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {
         let caller = self.caller;
         let record = self
@@ -97,12 +108,18 @@ impl Client {
 
     /// Gives the main agent a prompt. Its history goes on, with the agent and model of `task`.
     pub async fn prompt_main(&self, mut task: Task) -> Result<Seen> {
-        let main = (task.agent == "main").then(config::main_agent);
-        let (caller, mut work) = (self.caller, self.plan(main.as_ref(), &mut task).await?);
         let last = self
             .session
             .peek(|state| Ok(state.tree.get(SubagentId::MAIN).cloned()))
             .await?;
+        if task.agent.is_empty() {
+            task.agent = last
+                .as_ref()
+                .map_or("main", |last| &last.setup.agent)
+                .into();
+        }
+        let main = (task.agent == "main").then(config::main_agent);
+        let (caller, mut work) = (self.caller, self.plan(main.as_ref(), &mut task).await?);
         if let Some(last) = last.filter(|last| last.latest.has_ended()) {
             let transcript = match last.history.exists() {
                 true => self.history(&last).await?,

@@ -30,10 +30,11 @@ impl Client {
             };
             Ok(ids.into_iter().map(cancel).collect())
         });
-        Ok(self
-            .until(bound.await?, WaitFor::All, pending())
-            .await?
-            .seen)
+        self.until_ended(bound.await?).await
+    }
+
+    pub(super) async fn until_ended(&self, bound: Vec<Result<Bound>>) -> Result<Vec<Result<Seen>>> {
+        Ok(self.until(bound, WaitFor::All, pending()).await?.seen)
     }
 
     /// The first half of a join, which changes nothing. Follow it with `collect`.
@@ -72,12 +73,7 @@ impl Client {
         };
         let steered = async {
             match &self.within {
-                Some((job, _)) => drop(
-                    job.signals
-                        .subscribe()
-                        .wait_for(|signals| signals.interrupt())
-                        .await,
-                ),
+                Some((job, _)) => job.signals.until(|flags| flags.end_a_join()).await,
                 None => pending().await,
             }
         };

@@ -100,6 +100,11 @@ impl State {
             run: Uuid::now_v7(),
             prompt,
             setup: work.plan.setup.clone(),
+            workspace: me
+                .env
+                .workspace()
+                .filter(|now| Some(*now) != self.tree.workspace.as_deref())
+                .map(Into::into),
         };
         let id = decide(self, followup)?;
 

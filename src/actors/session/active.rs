@@ -114,6 +114,6 @@ impl Drop for Active {
     fn drop(&mut self) {
         self.job.cancel.cancel();
         self.job.deltas.close();
-        self.job.signals.send_modify(|signals| signals.over = true);
+        self.job.signals.change(|flags| flags.over = true);
     }
 }

@@ -157,7 +157,7 @@ impl State {
     pub fn reply_if_written<T: Send + 'static>(&mut self, reply: Reply<Option<T>>, value: T) {
         self.after_write(move |state, written| {
             let value = written.is_ok().then_some(value);
-            let _ = reply.send(state.outbox.may_show(written).map(|()| value));
+            reply.send(state.outbox.may_show(written).map(|()| value));
         });
     }
 

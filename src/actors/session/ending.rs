@@ -1,6 +1,6 @@
 //! From a decided end to a recorded one: ask, wait, confirm, write, tell.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// How long a stop waits for a tool or model that blocks. A subtree's members wait side by side.
-const GRACE: Duration = Duration::from_secs(5);
+pub const GRACE: Duration = Duration::from_secs(5);
 /// The largest history that is kept in memory where there is no archive.
 const MAX_INLINE_BYTES: usize = 2_000_000;
 
@@ -147,9 +147,8 @@ impl State {
         self.me.progress.remove(&id);
         let parent = record.parent;
         let seen = Seen {
-            depth: active.job.depth(),
             output: active.output.take(),
-            record,
+            ..self.seen(&record)
         };
         for joiner in active.joiners.drain(..) {
             let _ = joiner.send(seen.clone());
@@ -157,18 +156,12 @@ impl State {
         // The parent claims its slot before this one is free, and so goes ahead of new work.
         if let Some(above) = self.active.get_mut(&parent) {
             above.child_ended(id);
-            above.job.signals.send_modify(|_| ());
+            above.job.signals.change(|flags| flags.children_ended += 1);
             self.rebalance(parent);
         }
         let actor = active.actor.take();
         drop(active);
         actor.inspect(|actor| actor.stop(None));
         self.try_finish(parent);
-    }
-}
-
-impl Job {
-    fn depth(self: &Arc<Self>) -> usize {
-        self.place.ancestors.len() + usize::from(self.id() != SubagentId::MAIN)
     }
 }

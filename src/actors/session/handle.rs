@@ -11,7 +11,7 @@ use std::{
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use ractor::ActorRef;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::{State, Step, turns::Gate};
 use crate::{
@@ -23,10 +23,10 @@ use crate::{
     protocol::{Code, Error, Reason, Result, SubagentId},
 };
 
-/// How many calls from outside may be in the mailbox. Further callers wait their turn.
+/// How many calls of each kind may be unanswered. Further callers wait their turn.
 ///
 /// The rest of the mailbox is bounded too: each turn task and tool call waits for its own replies.
-const MAILBOX: usize = 1024;
+const MAX_CALLS: usize = 1024;
 
 /// A way to a session that does not keep it open.
 #[derive(Clone)]
@@ -41,7 +41,9 @@ pub struct Inner {
     closing: AtomicBool,
     closed_cleanly: AtomicBool,
     approver: Mutex<Option<mpsc::Sender<Approval>>>,
-    mailbox: Arc<Semaphore>,
+    /// For calls that wait for the disk, and for those that do not, such as a cancel.
+    slow_calls: Arc<Semaphore>,
+    quick_calls: Arc<Semaphore>,
 }
 
 impl Deref for SessionRef {
@@ -52,7 +54,17 @@ impl Deref for SessionRef {
     }
 }
 
-pub type Reply<T> = oneshot::Sender<Result<T>>;
+/// The way back to a caller. It counts against [`MAX_CALLS`] even after that caller has left.
+pub struct Reply<T> {
+    caller: oneshot::Sender<Result<T>>,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl<T> Reply<T> {
+    pub fn send(self, value: Result<T>) {
+        let _ = self.caller.send(value);
+    }
+}
 
 impl SessionRef {
     pub(super) fn new(actor: ActorRef<Step>, env: Environment) -> Self {
@@ -64,7 +76,8 @@ impl SessionRef {
             closing: AtomicBool::new(false),
             closed_cleanly: AtomicBool::new(false),
             approver: Mutex::default(),
-            mailbox: Semaphore::new(MAILBOX).into(),
+            slow_calls: Semaphore::new(MAX_CALLS).into(),
+            quick_calls: Semaphore::new(MAX_CALLS).into(),
         }))
     }
 
@@ -78,12 +91,17 @@ impl SessionRef {
         &self,
         step: impl FnOnce(&mut State, Reply<T>) + Send + 'static,
     ) -> Result<T> {
-        let permit = self.mailbox.clone().acquire_owned().await;
-        let (reply, replied) = oneshot::channel();
-        self.tell(move |state| {
-            drop(permit);
-            step(state, reply);
-        });
+        self.call_within(&self.slow_calls, step).await
+    }
+
+    async fn call_within<T: Send + 'static>(
+        &self,
+        calls: &Arc<Semaphore>,
+        step: impl FnOnce(&mut State, Reply<T>) + Send + 'static,
+    ) -> Result<T> {
+        let (_permit, (caller, replied)) =
+            (calls.clone().acquire_owned().await.ok(), oneshot::channel());
+        self.tell(move |state| step(state, Reply { caller, _permit }));
         replied.await.map_err(|_| self.closed())?
     }
 
@@ -92,7 +110,7 @@ impl SessionRef {
         &self,
         step: impl FnOnce(&mut State) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.call(|state, reply| drop(reply.send(step(state))))
+        self.call_within(&self.quick_calls, |state, reply| reply.send(step(state)))
             .await
     }
 
@@ -104,7 +122,7 @@ impl SessionRef {
         self.call(|state, reply| {
             let value = step(state);
             state.after_write(move |state, written| {
-                drop(reply.send(state.outbox.may_show(written).and(value)))
+                reply.send(state.outbox.may_show(written).and(value))
             });
         })
         .await
@@ -117,7 +135,7 @@ impl SessionRef {
     ) -> Result<T> {
         self.call(|state, reply| {
             let value = state.outbox.health().and_then(|()| step(state));
-            state.after_write(move |_, written| drop(reply.send(written.and(value))));
+            state.after_write(move |_, written| reply.send(written.and(value)));
         })
         .await
     }

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 pub use accept::Work;
 pub use calls::{Bound, Seen};
+pub use ending::GRACE;
 pub use handle::SessionRef;
 use ractor::{Actor, ActorRef, SupervisionEvent};
 pub use state::{Opening, State};

@@ -211,9 +211,13 @@ impl State {
     /// Only when every event so far is in the outbox does the tree stand for exactly those.
     pub(super) fn compact_journal(&mut self, closing: bool) {
         if self.events.is_empty() && self.outbox.is_mostly_dead(self.tree.len(), closing) {
-            self.outbox
-                .rewrite(|| Snapshot::new(self.tree.clone(), self.inline.clone()));
+            self.rewrite_journal();
         }
+    }
+
+    pub(super) fn rewrite_journal(&mut self) {
+        self.outbox
+            .rewrite(|| Snapshot::new(self.tree.clone(), self.inline.clone()));
     }
 
     fn take_effect(&mut self, event: &Event) {

@@ -3,7 +3,7 @@
 use std::{mem::take, sync::Arc, time::Duration};
 
 use ractor::ActorRef;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
 use super::{
     State,
@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     actors::{
-        job::{Job, Signals},
+        job::Job,
         semaphore::{Granted, Priority},
+        signals::Flags,
         subagent,
     },
     protocol::{
@@ -81,7 +82,8 @@ pub enum Replied {
 pub enum AfterAnswer {
     AnotherTurn,
     Wait {
-        signals: watch::Receiver<Signals>,
+        /// How things stood. Any change is a reason to ask again.
+        flags: Flags,
         at_most: Option<Duration>,
     },
 }
@@ -139,11 +141,15 @@ impl State {
         }
     }
 
-    pub fn start_up(&mut self, job: &Job) -> Gate<()> {
-        match self.mode.is_draining() {
-            true => Gate::Stop,
-            false => self.work(job.id()).map_or(Gate::Go(()), Gate::NoSlot),
+    /// Lets a generation start up or begin a turn, once it has a slot and unless the session drains.
+    pub fn admit(&mut self, job: &Job) -> Gate<()> {
+        let id = job.id();
+        self.in_turn.remove(&id);
+        if self.mode.is_draining() {
+            self.rebalance(id);
+            return Gate::Stop;
         }
+        self.work(id).map_or(Gate::Go(()), Gate::NoSlot)
     }
 
     pub fn isolated(&mut self, job: &Job, worktree: Option<Worktree>) {
@@ -189,7 +195,8 @@ impl State {
             Some(next) => next != AtAnswer::AnotherTurn,
             None => active.only_waits(),
         };
-        if waits {
+        let is_drained = self.mode.is_draining() && !self.in_turn.contains(&id);
+        if waits || is_drained {
             active.slot = None;
             self.rules().set_working(id, false);
         } else {
@@ -199,11 +206,10 @@ impl State {
 
     pub fn begin_turn(&mut self, job: &Job) -> Gate<Turn> {
         let id = job.id();
-        self.in_turn.remove(&id);
-        if self.mode.is_draining() {
-            return Gate::Stop;
-        } else if let Some(granted) = self.work(id) {
-            return Gate::NoSlot(granted);
+        match self.admit(job) {
+            Gate::NoSlot(granted) => return Gate::NoSlot(granted),
+            Gate::Stop => return Gate::Stop,
+            Gate::Go(()) | Gate::GoWhenWritten(()) => {}
         }
         let course = &mut self.active(id).course;
         let (answered, recap) = (take(&mut course.answered), take(&mut course.recap));
@@ -228,10 +234,8 @@ impl State {
         {
             self.append(id, Entry::Message(Message::User(text).into()), true);
         }
-        job.signals.send_if_modified(|signals| {
-            signals.delivered += delivery.steers.len() as u32;
-            false
-        });
+        job.signals
+            .change(|flags| flags.delivered += delivery.steers.len() as u32);
 
         if !delivery.steers.is_empty() {
             self.after_write(move |state, _| {
@@ -331,7 +335,7 @@ impl State {
             AtAnswer::Finish => None,
             AtAnswer::AnotherTurn => Some(AfterAnswer::AnotherTurn),
             AtAnswer::Wait(until) => Some(AfterAnswer::Wait {
-                signals: job.signals.subscribe(),
+                flags: job.signals.now(),
                 at_most: until.map(|until| Duration::from_millis(until - self.now)),
             }),
         }

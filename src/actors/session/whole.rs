@@ -64,7 +64,13 @@ impl State {
                     outcome: outcome.clone(),
                     finished_at: record.latest.last_activity_at,
                     task: record.latest.prompt.clone(),
-                    cwd: self.tree.cwd(record.id, &self.me.env.site.cwd),
+                    cwd: self.tree.cwd(
+                        record.id,
+                        self.tree
+                            .workspace
+                            .as_ref()
+                            .unwrap_or(&self.me.env.site.cwd),
+                    ),
                     output: None,
                     checkpoint: None,
                 });
@@ -73,8 +79,11 @@ impl State {
         self.events = events;
     }
 
+    /// The state for a host to keep, which names no folder of this machine.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.tree.clone(), self.inline.clone())
+        let mut snapshot = Snapshot::new(self.tree.clone(), self.inline.clone());
+        snapshot.tree.workspace = None;
+        snapshot
     }
 
     pub fn subscribe(&self) -> Subscription<Arc<Event>> {
@@ -90,8 +99,8 @@ impl State {
         reply: Reply<()>,
     ) {
         match self.outbox.health() {
-            _ if self.mode.closing.is_some() => drop(reply.send(Err(self.me.closed()))),
-            Err(error) => drop(reply.send(Err(error))),
+            _ if self.mode.closing.is_some() => reply.send(Err(self.me.closed())),
+            Err(error) => reply.send(Err(error)),
             Ok(()) => {
                 self.rules().shut_down("a snapshot was restored");
                 self.mode.restores.push_back(Restore {
@@ -111,10 +120,7 @@ impl State {
                     self.after(timeout, |state| state.close(None)),
                 ));
                 for active in self.active.values() {
-                    active
-                        .job
-                        .signals
-                        .send_modify(|signals| signals.draining = true);
+                    active.job.signals.change(|flags| flags.draining = true);
                 }
             }
             (None | Some(Closing::Draining(_)), None) => {
@@ -154,13 +160,12 @@ impl State {
         self.tree.restore(snapshot.tree);
         self.inline = snapshot.inline;
         let old_leases = std::mem::replace(&mut self.leases, leases);
-        let state = self.snapshot();
-        self.outbox.rewrite(|| state);
+        self.rewrite_journal();
         self.rules().emit(SubagentId::MAIN, EventKind::Restored);
         self.after_write(move |state, written| {
             drop((old_leases, own_folder));
             state.me.env.shared.cleanup.notify_one();
-            let _ = reply.send(written);
+            reply.send(written);
         });
     }
 

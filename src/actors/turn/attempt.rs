@@ -52,14 +52,21 @@ pub async fn attempt(
         usage: Usage::default(),
     };
     listener.retract();
-    let request = Request {
-        place: &job.place,
-        system: question.system,
-        messages: question.messages,
-        tools: question.tools,
-        thinking: job.plan.setup.thinking,
-        encoded: question.encoded,
-    };
+    let Question {
+        system,
+        messages,
+        tools,
+        encoded,
+        ..
+    } = question;
+    let request = Request::new(
+        &job.place,
+        system,
+        messages,
+        tools,
+        job.plan.setup.thinking,
+        encoded,
+    );
     let reply = {
         let mut completion = job.plan.model.complete(request, &mut listener);
         let (clock, mut heard_at) = (&job.session.env.shared.clock, Instant::now());

@@ -84,7 +84,11 @@ impl Turns {
 
 impl Call {
     async fn run(mut self) -> Option<()> {
-        let outcome = match self.permit().await {
+        let permitted = self.permit().await;
+        if let Some(earlier) = self.after.take() {
+            let _ = earlier.await;
+        }
+        let outcome = match permitted {
             Ok(offered) => self.invoke(offered).await?,
             Err(refusal) => Err(refusal),
         };
@@ -143,19 +147,15 @@ impl Call {
             drop(approver);
             asked && answered.await == Ok(true)
         };
-        let mut signals = job.signals.subscribe();
         tokio::select! {
             biased;
             approved = approved => approved.then_some(()).ok_or("it was not approved"),
-            _ = signals.wait_for(|signals| signals.draining) => Err("the host is restarting; ask again"),
+            () = job.signals.until(|flags| flags.draining) => Err("the host is restarting; ask again"),
         }
     }
 
     /// The tool runs only once its start is in the archive, so a recovery knows of it.
-    async fn invoke(&mut self, offered: Offered) -> Option<Result<String, String>> {
-        if let Some(earlier) = self.after.take() {
-            let _ = earlier.await;
-        }
+    async fn invoke(&self, offered: Offered) -> Option<Result<String, String>> {
         let (id, number) = (self.call.id.clone(), self.cx.call());
         let name: Arc<str> = self.call.name.as_str().into();
         let arguments: Arc<str> = text::head(&self.call.arguments, 200).into();

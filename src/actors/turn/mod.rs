@@ -10,11 +10,14 @@ mod start;
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::OwnedMutexGuard;
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{sleep, timeout},
+};
 
 use super::{
     job::Job,
-    session::{AfterAnswer, Replied},
+    session::{AfterAnswer, GRACE, Replied},
     toolbox::Offered,
 };
 use crate::{
@@ -36,15 +39,21 @@ struct Turns {
 /// Takes turns until the generation is ending or its session drains, which is what `None` means
 /// throughout this module.
 pub async fn run(job: Arc<Job>) -> Option<()> {
-    let busy = Arc::new(job.busy.clone().lock_owned().await);
+    let Ok(busy) = timeout(GRACE, job.busy.clone().lock_owned()).await else {
+        return job.fail(
+            Reason::Crashed,
+            "it cannot restart while a tool or model still blocks",
+        );
+    };
+    let busy = Arc::new(busy);
     let (backoff, answered) = job.ask(|state, job| state.take_up(job)).await?;
     if !backoff.is_zero() {
-        tokio::time::sleep(backoff).await;
+        sleep(backoff).await;
     }
     if answered {
         after_answer(&job).await?;
     }
-    job.with_slot(|state, job| state.start_up(job)).await?;
+    job.with_slot(|state, job| state.admit(job)).await?;
     let mut turns = match Box::pin(Turns::start(job.clone(), busy.clone())).await {
         Ok(turns) => turns,
         Err(failure) => return job.fail(Reason::Startup, failure),
@@ -79,12 +88,12 @@ async fn after_answer(job: &Arc<Job>) -> Option<()> {
     loop {
         match job.ask(|state, job| state.conclude(job)).await? {
             AfterAnswer::AnotherTurn => return Some(()),
-            AfterAnswer::Wait {
-                mut signals,
-                at_most,
-            } => {
-                let _ =
-                    tokio::time::timeout(at_most.unwrap_or(Duration::MAX), signals.changed()).await;
+            AfterAnswer::Wait { flags, at_most } => {
+                let _ = timeout(
+                    at_most.unwrap_or(Duration::MAX),
+                    job.signals.until(|now| now != flags),
+                )
+                .await;
             }
         }
     }

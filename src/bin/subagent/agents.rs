@@ -8,7 +8,7 @@ use subagent::config::Config;
 use crate::{cli::Common, host, show};
 
 pub async fn main(common: &Common, as_json: bool) -> anyhow::Result<ExitCode> {
-    let definitions = Config::load(host::sources(common)?)?.current().await;
+    let definitions = Config::load(host::sources(common)?.0)?.current().await;
     let agents: Vec<_> = definitions.agents.values().collect();
     if as_json {
         show::print_json(&json!({"agents": agents, "problems": definitions.problems}))?;

@@ -73,14 +73,9 @@ pub struct DemoArgs {
 pub struct RunArgs {
     /// What to do; `-` reads it from stdin. With --continue it may be left out
     pub task: Option<String>,
-    /// Run this agent in place of the default, which has every granted tool and `subagent`
-    #[arg(
-        long,
-        value_name = "NAME",
-        default_value = "main",
-        hide_default_value = true
-    )]
-    pub agent: String,
+    /// Run this agent [default: the session's last, or one with every granted tool and `subagent`]
+    #[arg(long, value_name = "NAME")]
+    pub agent: Option<String>,
     /// Print one event a line; the last has `status` and `output`
     #[arg(long)]
     pub json: bool,

@@ -98,7 +98,7 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
         Watcher::new(&host.session, style).await?,
         Signals::listen()?,
     );
-    host.session.prompt(Task::new("main", TASK)).await?;
+    host.session.prompt(Task::main(TASK)).await?;
     let ran = run::finish(&host, watcher, signals, vec![SubagentId::MAIN], false).await;
     host.supervisor.shutdown().await;
     ran

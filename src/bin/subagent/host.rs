@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use subagent::{
-    BUILT_IN_TOOLS, READ_ONLY_TOOLS, Retention, Session, Supervisor, SupervisorBuilder,
+    Archive, BUILT_IN_TOOLS, READ_ONLY_TOOLS, Retention, Session, Supervisor, SupervisorBuilder,
     config::{self, Config, Sources},
     models::Models,
     tools::McpServers,
@@ -72,26 +72,60 @@ pub fn retention() -> Result<Retention> {
     })
 }
 
+/// Interrupted work goes on in the folder that it began in, unless `--cwd` names another.
 fn workspace(common: &Common) -> Result<PathBuf> {
     let folder = common.cwd.clone().unwrap_or(".".into());
-    folder
+    let here = folder
         .canonicalize()
-        .with_context(|| format!("the workspace {}", folder.display()))
+        .with_context(|| format!("the workspace {}", folder.display()))?;
+    let reopened = common
+        .session
+        .as_ref()
+        .filter(|_| common.cwd.is_none() && !common.no_session);
+    let recorded = reopened.and_then(|id| {
+        Some(
+            Archive::new(storage().ok()?)
+                .session(id)
+                .ok()?
+                .workspace()?
+                .to_owned(),
+        )
+    });
+    match recorded.filter(|recorded| *recorded != here) {
+        Some(recorded) if common.carry_on => {
+            ensure!(
+                recorded.is_dir(),
+                "the session worked in {}, which is gone: say where with --cwd",
+                recorded.display()
+            );
+            show::note(format_args!("continuing in {}", recorded.display()));
+            return Ok(recorded);
+        }
+        Some(recorded) => show::note(format_args!(
+            "warning: the session last worked in {}",
+            recorded.display()
+        )),
+        None => {}
+    }
+    Ok(here)
 }
 
-pub fn sources(common: &Common) -> Result<Sources> {
+/// The places to read agents, skills and settings from, and the workspace.
+pub fn sources(common: &Common) -> Result<(Sources, PathBuf)> {
+    let workspace = workspace(common)?;
     let mut sources = Sources::default();
     if let Some(folder) = config::agent_folder(variable) {
         sources = sources.agent_folder(folder);
     }
     if !common.no_project {
-        sources = sources.project(workspace(common)?);
+        sources = sources.project(&workspace);
     }
     sources = common.agents.iter().fold(sources, Sources::agents);
-    Ok(common
+    sources = common
         .set
         .iter()
-        .fold(sources, |sources, (key, value)| sources.set(key, value)))
+        .fold(sources, |sources, (key, value)| sources.set(key, value));
+    Ok((sources, workspace))
 }
 
 fn grant(common: &Common, default: DefaultGrant, mcp_families: Vec<String>) -> Vec<String> {
@@ -123,7 +157,9 @@ async fn models(common: &Common, config: &Config) -> Result<Models> {
         let name = definitions.settings.model_aliases.get(name).unwrap_or(name);
         match models.clone().with_default(name) {
             Ok(with_default) => models = with_default,
-            Err(error) if models.default_model().is_some() => bail!("--model: {error}"),
+            Err(error) if models.default_model().is_some() => bail!(
+                "--model: {error}\nA provider is there only if its key is set; see `subagent --help`."
+            ),
             Err(error) => bail!("--model: {error}\n{}", no_model(&folder)),
         }
     }
@@ -142,13 +178,24 @@ fn no_model(agent_folder: &std::path::Path) -> String {
     )
 }
 
+pub fn warn_of_withheld_tools(info: &subagent::Info) {
+    if !info.setup.withheld_tools.is_empty() {
+        let tools = info.setup.withheld_tools.join(", ");
+        show::note(format_args!(
+            "warning: {} goes without {tools}, which --tools does not grant",
+            info.id
+        ));
+    }
+}
+
 impl Setup {
     pub async fn resolve(common: &Common, default: DefaultGrant) -> Result<Self> {
         ensure!(
             !common.carry_on || common.session.is_some(),
             "--continue needs --session ID; `subagent sessions` lists them"
         );
-        let (config, workspace) = (Config::watch(sources(common)?)?, workspace(common)?);
+        let (sources, workspace) = sources(common)?;
+        let config = Config::watch(sources)?;
         let mut builder = Supervisor::builder().models(models(common, &config).await?);
         builder = builder.config(config.clone()).workspace(&workspace);
         builder = common
@@ -231,7 +278,10 @@ impl Host {
         if common.carry_on {
             for continued in self.session.continue_interrupted().await? {
                 match continued {
-                    Ok(info) => top_level.extend((info.depth == 1).then_some(info.id)),
+                    Ok(info) => {
+                        warn_of_withheld_tools(&info);
+                        top_level.extend((info.depth == 1).then_some(info.id));
+                    }
                     Err(error) => show::note(format_args!("warning: {error}")),
                 }
             }

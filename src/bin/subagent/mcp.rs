@@ -128,7 +128,7 @@ impl Server {
             let tree = self.session.tree().await.unwrap_or_default();
             let active = tree.iter().filter(|info| !info.status.has_ended()).count();
             let progress = ProgressNotificationParam::new(token.clone(), beats)
-                .with_message(format!("{active} subagents at work"));
+                .with_message(format!("subagents at work: {active}"));
             let _ = context.peer.notify_progress(progress).await;
         }
     }

@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use subagent::{Report, Status, SubagentId, Task, WaitFor};
+use subagent::{Archive, Code, Report, Status, SubagentId, Task, WaitFor};
 
 use crate::{
     cli::{Common, RunArgs},
-    host::{DefaultGrant, Host},
+    host::{self, DefaultGrant, Host},
     show,
     signals::Signals,
     watch::{Style, Watcher},
@@ -31,6 +31,12 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         .clone()
         .map(|prompt| task(prompt, common, &args))
         .transpose()?;
+    let archive = Archive::new(host::storage().unwrap_or_default());
+    let is_new = common.session.as_ref().is_none_or(|id| {
+        archive
+            .session(id)
+            .is_err_and(|error| error.code == Code::NotFound)
+    });
     let host = Host::open(common, DefaultGrant::AllButBash).await?;
     let style = if args.json {
         Style::Json
@@ -41,11 +47,14 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         let watcher = Watcher::new(&host.session, style).await?;
         let signals = Signals::listen()?;
         let subagents = host.carry_on(common).await?;
-        let has_main = match task {
-            Some(task) => host.session.prompt(task).await.map(|_| true)?,
-            None => host.session.continue_main_agent().await?.is_some(),
+        let main = match task {
+            Some(task) => Some(host.session.prompt(task).await?),
+            None => host.session.continue_main_agent().await?,
         };
-        let ids = if has_main || subagents.is_empty() {
+        if let Some(main) = &main {
+            host::warn_of_withheld_tools(&main.info().await?);
+        }
+        let ids = if main.is_some() || subagents.is_empty() {
             vec![SubagentId::MAIN]
         } else {
             subagents
@@ -53,6 +62,13 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         finish(&host, watcher, signals, ids, args.json).await
     };
     let ran = ran.await;
+    // A start that failed leaves no empty session behind.
+    if ran.is_err() && is_new && host.session.main_agent().info().await.is_err() {
+        let _ = host
+            .supervisor
+            .delete_session(host.session.id().as_str())
+            .await;
+    }
     host.supervisor.shutdown().await;
     ran
 }
@@ -66,7 +82,10 @@ fn task(mut prompt: String, common: &Common, args: &RunArgs) -> Result<Task> {
             .context("stdin")?;
         prompt = encoding_rs::UTF_8.decode(&bytes).0.into();
     }
-    let mut task = Task::new(&args.agent, prompt);
+    let mut task = match &args.agent {
+        Some(agent) => Task::new(agent, prompt),
+        None => Task::main(prompt),
+    };
     // A flag says more than the agent's file does.
     if let Some(model) = &common.model {
         task = task.model(model);
@@ -120,18 +139,28 @@ pub async fn finish(
     if json {
         show::print_json(&json!({
             "type": "result", "session": host.session.id(), "status": worst.status, "reason": worst.reason,
-            "failure": worst.failure, "output": output, "usage": usage,
+            "failure": worst.failure, "output": output, "usage": usage, "worktree": worst.worktree,
         }))?;
     } else {
         output.as_deref().map(print_answer).transpose()?;
         if let Some(failure) = &worst.failure {
             show::note(format_args!("{}: {failure}", show::standing(worst).1));
         }
+        for worktree in reports.iter().filter_map(|report| report.worktree.as_ref()) {
+            let (path, changes) = (
+                worktree.path.display(),
+                worktree.changes.as_deref().unwrap_or_default(),
+            );
+            show::note(format_args!(
+                "the branch {} in {path} has the changes:\n{changes}",
+                worktree.branch
+            ));
+        }
         show::note(format_args!("usage: {}", show::usage_in_full(&usage)));
     }
     if signalled.is_some() && host.archived {
         show::note(format_args!(
-            "to carry on: subagent run --session {} --continue",
+            "to carry on, with the flags of this run: subagent run --session {} --continue",
             host.session.id()
         ));
     }

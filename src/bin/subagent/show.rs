@@ -28,12 +28,17 @@ pub fn one_line(text: &str, most: usize) -> String {
     let words = text
         .split_whitespace()
         .flat_map(|word| " ".chars().chain(word.chars()));
-    let mut line: Vec<_> = words.skip(1).take(most + 1).collect();
+    plain(&cut(words.skip(1), most)).into()
+}
+
+/// At most `most` characters, of which the last is `…` if there were more.
+pub fn cut(text: impl Iterator<Item = char>, most: usize) -> String {
+    let mut line: Vec<_> = text.take(most + 1).collect();
     if line.len() > most {
         line.truncate(most.saturating_sub(1));
         line.push('…');
     }
-    plain(&String::from_iter(line)).into()
+    String::from_iter(line)
 }
 
 /// Writes a line to stderr. If nobody reads that, the work goes on all the same.

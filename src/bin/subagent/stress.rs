@@ -38,6 +38,9 @@ pub fn main(args: &StressArgs) -> anyhow::Result<ExitCode> {
     if leaked > 0 {
         show::print(format_args!("{leaked} files or sockets were left open"))?;
     }
+    if clock == Clock::Paused {
+        show::print(format_args!("digest {:016x}", report.digest))?;
+    }
     show::print(&report)?;
     Ok(ExitCode::from(u8::from(
         !report.violations.is_empty() || leaked > 0,

@@ -11,7 +11,7 @@ use crossterm::{
     queue,
     terminal::{self, Clear, ClearType, DisableLineWrap, EnableLineWrap},
 };
-use subagent::{Event, EventKind, Missed, Session, Subscription};
+use subagent::{Event, EventKind, Missed, Session, SubagentId, Subscription};
 
 use crate::show;
 
@@ -94,10 +94,11 @@ impl Watcher {
         let Ok((mut tree, _)) = self.session.subscribe().await else {
             return;
         };
-        let room = terminal::size()
-            .map_or(24, |(_, rows)| usize::from(rows))
-            .max(4)
-            - 2;
+        let (columns, rows) = terminal::size()
+            .ok()
+            .filter(|size| size.0 > 0)
+            .unwrap_or((80, 24));
+        let room = usize::from(rows).max(4) - 2;
         let all = tree.len();
         if all > room {
             tree.retain(|info| !info.status.has_ended());
@@ -111,9 +112,9 @@ impl Watcher {
             let _ = queue!(frame, MoveToPreviousLine(self.drawn));
         }
         let _ = queue!(frame, Clear(ClearType::FromCursorDown), DisableLineWrap);
-        lines
-            .iter()
-            .for_each(|line| drop(writeln!(frame, "{line}")));
+        for line in &lines {
+            let _ = writeln!(frame, "{}", show::cut(line.chars(), columns.into()));
+        }
         let _ = queue!(frame, EnableLineWrap);
         let _ = io::stderr().write_all(&frame);
         self.drawn = lines.len() as u16;
@@ -153,6 +154,14 @@ pub fn describe(event: &Event) -> Option<String> {
             format!("{tool} {}", show::one_line(arguments, 70))
         }
         EventKind::Steered { message, .. } => format!("steered: {}", show::one_line(message, 60)),
+        EventKind::ToolFinished {
+            tool,
+            is_error: true,
+            ..
+        } => format!("{tool} failed"),
+        EventKind::Requested { turn: false } => "asks its model again".into(),
+        // The command says itself how that went.
+        EventKind::Ended { .. } if event.subagent_id == SubagentId::MAIN => return None,
         EventKind::Compacted => "summarised its old turns".into(),
         EventKind::Restarted { cause } => format!("restarted after {}", show::one_line(cause, 80)),
         EventKind::Ended { outcome, .. } => match &outcome.failure {

@@ -152,14 +152,14 @@ impl Conversation {
     }
 
     fn request(&mut self) -> Request<'_> {
-        Request {
-            place: &self.place,
-            system: "You are a helpful assistant.",
-            messages: &self.messages,
-            tools: &self.tools,
-            thinking: self.thinking,
-            encoded: &mut self.encoded,
-        }
+        Request::new(
+            &self.place,
+            "You are a helpful assistant.",
+            &self.messages,
+            &self.tools,
+            self.thinking,
+            &mut self.encoded,
+        )
     }
 
     fn body(&mut self, api: Api, model: &ProviderModel) -> bytes::Bytes {

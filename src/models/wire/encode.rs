@@ -12,13 +12,16 @@ use serde_json::{Map, Value};
 
 use super::Format;
 use crate::{
-    models::{Encoded, Request, profile::Profile},
+    models::{Request, model::LastBody, profile::Profile},
     protocol::{Message, Opaque, Part, ToolCall, ToolResult},
 };
 
 /// The body for `request`: the previous one, with the new messages added in place.
 pub fn encode<F: Format>(profile: &Profile, request: &mut Request) -> Bytes {
-    let previous = mem::take(request.encoded);
+    let previous = request
+        .encoded_by(&profile.info)
+        .map(mem::take)
+        .unwrap_or_default();
     // No copy, unless the HTTP client still holds the previous body.
     let mut bytes = Vec::from(previous.body);
     bytes.truncate(previous.prefix);
@@ -47,11 +50,14 @@ pub fn encode<F: Format>(profile: &Profile, request: &mut Request) -> Bytes {
         true => Bytes::copy_from_slice(&body.bytes),
         false => Bytes::from(body.bytes),
     };
-    *request.encoded = Encoded {
-        body: body.clone(),
-        prefix,
-        messages: request.messages.len(),
-    };
+    let messages = request.messages.len();
+    if let Some(last) = request.encoded_by(&profile.info) {
+        *last = LastBody {
+            body: body.clone(),
+            prefix,
+            messages,
+        };
+    }
     body
 }
 

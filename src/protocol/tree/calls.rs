@@ -1,6 +1,6 @@
 //! Decisions about what callers ask for.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use uuid::Uuid;
 
@@ -32,6 +32,8 @@ pub struct Followup<'a> {
     pub run: Uuid,
     pub prompt: &'a str,
     pub setup: Arc<Setup>,
+    /// The workspace, if it has changed.
+    pub workspace: Option<PathBuf>,
 }
 
 pub struct NewSubagent<'a> {
@@ -57,6 +59,7 @@ impl Followup<'_> {
                 whole => whole.into(),
             },
             setup: self.setup,
+            workspace: self.workspace,
         })
     }
 }
@@ -131,7 +134,9 @@ impl Tree {
         parent: SubagentId,
         party: Party,
     ) -> impl Iterator<Item = (&Arc<Record>, &super::record::News)> {
-        let records = self.with_news.under(parent).map(|id| &self.records[&id]);
+        let records = self.with_news[usize::from(party == Party::Model)]
+            .under(parent)
+            .map(|id| &self.records[&id]);
         records.flat_map(move |record| {
             let news = record.news.iter().filter(move |news| news.to == party);
             news.map(move |news| (record, news))

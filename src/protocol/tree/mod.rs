@@ -20,6 +20,7 @@ mod views;
 use std::{
     collections::{BTreeMap, BTreeSet},
     iter,
+    path::PathBuf,
     sync::Arc,
 };
 
@@ -29,7 +30,7 @@ pub(crate) use rules::Rules;
 use serde::{Deserialize, Serialize};
 pub(crate) use turns::AtAnswer;
 
-use super::{DEEPEST, Event, EventKind, SubagentId, Usage};
+use super::{DEEPEST, Event, EventKind, Party, SubagentId, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", try_from = "Stored")]
@@ -37,12 +38,15 @@ pub(crate) struct Tree {
     seq: u64,
     last_id: u32,
     usage: Usage,
+    /// Where the latest generation began.
+    pub workspace: Option<PathBuf>,
     /// Shared, so that a snapshot copies no record. The main agent's is under `MAIN`.
     records: BTreeMap<SubagentId, Arc<Record>>,
     /// Indexes of `records`, so that no rule has to scan them.
     children: Index,
     active: Index,
-    with_news: Index,
+    /// For the user, and for the model.
+    with_news: [Index; 2],
     keys: BTreeMap<Arc<str>, SubagentId>,
 }
 
@@ -132,6 +136,7 @@ impl Tree {
             seq: self.seq,
             last_id: self.last_id.max(other.last_id),
             usage: self.usage,
+            workspace: self.workspace.take(),
             ..other
         };
     }
@@ -155,6 +160,11 @@ impl Tree {
     pub fn apply(&mut self, event: &Event) {
         self.seq = event.seq;
         let id = event.subagent_id;
+        if let EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } = &event.kind
+            && start.workspace.is_some()
+        {
+            self.workspace.clone_from(&start.workspace);
+        }
         match &event.kind {
             EventKind::Spawned {
                 parent,
@@ -171,19 +181,37 @@ impl Tree {
         let Some(record) = self.records.get_mut(&id).map(Arc::make_mut) else {
             return;
         };
-        let before = (record.latest.has_ended(), record.news.is_empty());
+        let before = Self::memberships(record);
         record.apply(event);
-        if before != (record.latest.has_ended(), record.news.is_empty()) {
-            self.active.set(record, !record.latest.has_ended());
-            self.with_news.set(record, !record.news.is_empty());
+        if before != Self::memberships(record) {
+            let record = self.records[&id].clone();
+            self.index(&record, Self::memberships(&record));
         }
+    }
+
+    /// Whether a record is a child, is active, and has news for each party.
+    fn memberships(record: &Record) -> [bool; 4] {
+        let has_news = |party| record.news.iter().any(|news| news.to == party);
+        [
+            true,
+            !record.latest.has_ended(),
+            has_news(Party::User),
+            has_news(Party::Model),
+        ]
+    }
+
+    fn index(&mut self, record: &Record, memberships: [bool; 4]) {
+        let indexes = [&mut self.children, &mut self.active]
+            .into_iter()
+            .chain(&mut self.with_news);
+        indexes
+            .zip(memberships)
+            .for_each(|(index, member)| index.set(record, member));
     }
 
     fn insert(&mut self, record: Arc<Record>) {
         self.last_id = self.last_id.max(record.id.0);
-        self.children.set(&record, true);
-        self.active.set(&record, !record.latest.has_ended());
-        self.with_news.set(&record, !record.news.is_empty());
+        self.index(&record, Self::memberships(&record));
         self.keys.extend(record.key.clone().zip(Some(record.id)));
         self.records.insert(record.id, record);
     }
@@ -194,9 +222,7 @@ impl Tree {
             let Some(record) = self.records.remove(&id) else {
                 continue;
             };
-            for index in [&mut self.children, &mut self.active, &mut self.with_news] {
-                index.set(&record, false);
-            }
+            self.index(&record, [false; 4]);
             if let Some(key) = &record.key {
                 self.keys.remove(key);
             }
@@ -230,6 +256,8 @@ struct Stored {
     seq: u64,
     last_id: u32,
     usage: Usage,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    workspace: Option<PathBuf>,
     records: Vec<Arc<Record>>,
 }
 
@@ -239,6 +267,7 @@ impl From<Tree> for Stored {
             seq: tree.seq,
             last_id: tree.last_id,
             usage: tree.usage,
+            workspace: tree.workspace,
             records: tree.records.into_values().collect(),
         }
     }
@@ -252,6 +281,7 @@ impl TryFrom<Stored> for Tree {
             seq: stored.seq,
             last_id: stored.last_id,
             usage: stored.usage,
+            workspace: stored.workspace,
             ..Self::default()
         };
         for record in stored.records {

@@ -79,21 +79,19 @@ impl Rules<'_> {
     /// Ends what was active in a tree that nobody runs any more, children first.
     ///
     /// `saved` is [`Saved::Log`] after a crash, and [`Saved::Unchanged`] in a snapshot, whose
-    /// logs have grown since. Returns those that were ended.
-    pub fn interrupt(&mut self, saved: Saved) -> Vec<SubagentId> {
+    /// logs have grown since.
+    pub fn interrupt(&mut self, saved: Saved) {
         for id in self.ids_where(|record| record.latest.reason() == Some(Reason::Archive)) {
             self.emit(id, EventKind::Reopened);
         }
-        let mut active = self.ids_where(|record| !record.latest.has_ended());
-        active.reverse();
-        for &id in &active {
+        let active = self.ids_where(|record| !record.latest.has_ended());
+        for id in active.into_iter().rev() {
             if self.tree.records[&id].latest.goes_on() {
                 let outcome = interrupted();
                 self.emit(id, EventKind::Ending { outcome });
             }
             self.finish(id, interrupted(), saved);
         }
-        active
     }
 
     /// Records the end of a generation that [`Tree::can_finish`].

@@ -161,6 +161,7 @@ impl Session {
             "text"
         };
         let next = Followup {
+            workspace: None,
             session: &"session".parse().unwrap(),
             run: Uuid::from_u128(self.tree.seq().into()),
             prompt: text,
@@ -188,7 +189,7 @@ impl Session {
             (PromptMain, _) => rules.prompt_main(next)?,
             (TakeNotices, _) => notices = rules.take_notices(caller, true),
             (ShutDown, _) => rules.shut_down("a test"),
-            (Reopen, _) => drop(rules.interrupt(Saved::Log)),
+            (Reopen, _) => rules.interrupt(Saved::Log),
             (_, None) => {}
             (Resume, _) => rules.resume(caller, id, next)?,
             (CarryOn, _) => rules.carry_on(id, next)?,

@@ -103,7 +103,13 @@ pub struct Addressed {
 /// Reads a call, and gives its action's name too.
 pub fn parse(arguments: Value, max_items: usize) -> Result<(&'static str, Call)> {
     let mut fields = Fields::new(arguments)?;
-    let action = fields.action(&ACTIONS)?;
+    let action =
+        fields
+            .action(&ACTIONS)
+            .map_err(|error| match error.message.ends_with("spawns") {
+                true => invalid(error.message + ", a list of {agent, prompt, label}"),
+                false => error,
+            })?;
     let mut batch = |name| match fields.list(name)? {
         items if (1..=max_items).contains(&items.len()) => Ok(items.into_iter()),
         items => Err(invalid(format!(

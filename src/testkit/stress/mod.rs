@@ -84,7 +84,8 @@ pub struct StressReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Violation {
-    /// The seed of the scenario.
+    /// The seed of the scenario. For a leak or a failed check on the real clock, that of the first
+    /// among those that ran side by side.
     pub seed: u64,
     /// Which of the ten invariants, or `None` for a leak or one of your own checks.
     pub invariant: Option<u8>,
@@ -147,13 +148,15 @@ impl Stress {
         self
     }
 
-    /// Has the model and the caller spawn `agent` too.
-    pub fn agent(mut self, agent: Agent) -> Self {
+    /// Has the model and the caller spawn `agent` too. It runs on the random model, whichever it names.
+    pub fn agent(mut self, mut agent: Agent) -> Self {
+        agent.model = None;
         self.agents.push(agent);
         self
     }
 
     /// Changes each supervisor before it starts, for instance to add a policy or a context value.
+    /// Models, limits and the grant are the scenario's own; add tools with [`tool`](Self::tool).
     pub fn configure(
         mut self,
         configure: impl Fn(SupervisorBuilder) -> SupervisorBuilder + Send + Sync + 'static,

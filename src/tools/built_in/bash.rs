@@ -124,8 +124,9 @@ fn command(cx: &ToolContext, script: &str) -> io::Result<(Command, pipe::Receive
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer);
+    let secrets = (cx.scope().secrets)();
     for (name, value) in env::vars_os() {
-        if holds_key(&name, &value, &cx.scope().secrets) {
+        if holds_key(&name, &value, &secrets) {
             command.env_remove(name);
         }
     }

@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     fs::{self, Permissions},
-    hash::Hash,
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
@@ -12,33 +11,27 @@ use std::{
 
 use rustix::fs::Access;
 use tokio::sync::Mutex;
-use uuid::Uuid;
 
 use super::require_file;
 use crate::tools::{ToolContext, ToolError};
 
-/// Puts changes to files in order.
+/// Keeps changes to one file apart.
 #[derive(Default)]
 pub(super) struct Changes {
-    /// Keeps one generation's changes in call order, so that an `edit` can follow a `write` in
-    /// the same turn. Always taken before a file's lock.
-    runs: Locks<Uuid>,
-    files: Locks<PathBuf>,
+    files: Locks,
 }
 
 impl Changes {
     /// Runs `change` with the resolved `path`, while nothing else changes that file.
     ///
-    /// The locks belong to the thread, so dropping the future does not release them early.
+    /// The lock belongs to the thread, so dropping the future does not release it early.
     pub async fn apply<T: Send + 'static>(
         self: Arc<Self>,
         cx: &ToolContext,
         path: String,
         change: impl FnOnce(&Path) -> Result<T, ToolError> + Send + 'static,
     ) -> Result<T, ToolError> {
-        let turn = self.runs.get(cx.scope().run.run).lock_owned().await;
         cx.blocking(move |cx| {
-            let _turn = turn;
             if path.ends_with('/') {
                 return Err("the path names a directory".into());
             }
@@ -51,12 +44,12 @@ impl Changes {
     }
 }
 
-/// A fair lock for each key in use.
+/// A fair lock for each file in use.
 #[derive(Default)]
-struct Locks<K>(parking_lot::Mutex<HashMap<K, Weak<Mutex<()>>>>);
+struct Locks(parking_lot::Mutex<HashMap<PathBuf, Weak<Mutex<()>>>>);
 
-impl<K: Eq + Hash> Locks<K> {
-    fn get(&self, key: K) -> Arc<Mutex<()>> {
+impl Locks {
+    fn get(&self, key: PathBuf) -> Arc<Mutex<()>> {
         let mut locks = self.0.lock();
         if locks.len() == locks.capacity() {
             locks.retain(|_, lock| lock.strong_count() > 0);

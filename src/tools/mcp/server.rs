@@ -64,7 +64,11 @@ impl Server {
         send: impl FnOnce(Peer<RoleClient>) -> F,
     ) -> Result<T, String> {
         let fail = |what: String| format!("MCP server `{}` {what}", self.name);
-        let not_started = |cause| fail(format!("did not start: {cause}"));
+        let not_started = |cause| {
+            fail(format!(
+                "did not start: {cause}\nMend it in mcp.json, or give it `\"disabled\": true` there."
+            ))
+        };
         let connection = self.connection().map_err(not_started)?;
         let peer = connection.ready().await.map_err(not_started)?;
 

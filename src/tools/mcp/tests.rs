@@ -84,7 +84,7 @@ async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
         },
         cancel: Default::default(),
         values: Default::default(),
-        secrets: [].into(),
+        secrets: Arc::new(Vec::new),
         processes: Default::default(),
     };
     let cx = ToolContext::new(Arc::new(scope), 1, Weak::<()>::new());

@@ -247,7 +247,7 @@ async fn jobs_die_with_a_killed_host() {
 async fn keys_stay_out_of_the_environment() {
     if env::var_os(AS_HOST).is_some() {
         let secrets = ["made-up-key", "x", ""].map(Arc::from);
-        let it = Fixture::with(|scope| scope.secrets = secrets.into());
+        let it = Fixture::with(|scope| scope.secrets = Arc::new(move || secrets.to_vec()));
         let seen = it
             .bash("echo \"[$OPENAI_API_KEY$URL$SHORT$OTHER]\"")
             .await

@@ -182,12 +182,3 @@ async fn eight_workers_edit_one_file_by_any_name() {
     .await;
     assert!(it.text("a") == format!("[0][1][2][3][4][5][6][7]{padding}"));
 }
-
-#[tokio::test]
-async fn the_changes_of_one_turn_keep_their_order() {
-    let it = Fixture::new();
-    let write = it.ok("write", json!({"path": "a", "content": "0"}));
-    let step = |n: u32| it.ok("edit", edits(&[(&n.to_string(), &(n + 1).to_string())]));
-    join_all([write].into_iter().chain((0..20).map(step))).await;
-    assert_eq!(it.text("a"), "20");
-}

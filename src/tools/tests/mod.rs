@@ -136,7 +136,7 @@ fn scope(folder: &Path) -> Scope {
         },
         cancel: Default::default(),
         values: Default::default(),
-        secrets: Default::default(),
+        secrets: Arc::new(Vec::new),
         processes: Default::default(),
     }
 }

@@ -283,7 +283,7 @@ impl Caller {
             }
             _ => return Err(refusal),
         }
-        self.user.prompt(Task::new("main", &text)).await?;
+        self.user.prompt(Task::main(&text)).await?;
         Ok(Some(Message::Prompted(main.info().await?.generation, text)))
     }
 

@@ -200,13 +200,9 @@ async fn the_earlier_chat_holds_only_what_the_user_typed() {
             .grant(["write"])
     };
     let ui = Ui::with(parts, archive).await;
-    let main = ui
-        .session
-        .prompt(Task::new("main", "Leave it"))
-        .await
-        .unwrap();
+    let main = ui.session.prompt(Task::main("Leave it")).await.unwrap();
     main.join().await.unwrap();
-    ui.session.prompt(Task::new("main", "Wait")).await.unwrap();
+    ui.session.prompt(Task::main("Wait")).await.unwrap();
     ui.session.stop().await.unwrap();
     main.join().await.unwrap();
     ui.model.open("go");

@@ -76,8 +76,10 @@ pub fn replay(folder: &Path) -> io::Result<Replayed> {
     let Some(first) = lines.next() else {
         return Ok(Replayed::default());
     };
+    // Checking the whole line at once is quicker than having serde check each of its strings.
+    let text = str::from_utf8(first).map_err(|error| files::corrupt(&path, error))?;
     let header: Header<Snapshot> =
-        serde_json::from_slice(first).map_err(|error| files::corrupt(&path, error))?;
+        serde_json::from_str(text).map_err(|error| files::corrupt(&path, error))?;
     let mut replayed = Replayed {
         state: header.state,
         events: 0,

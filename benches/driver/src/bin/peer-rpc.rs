@@ -1,0 +1,169 @@
+//! `subagent` through `subagent rpc`, the program in `BENCH_PROGRAM`. Only that process is measured.
+
+use std::{
+    collections::HashMap,
+    env, fs,
+    process::Stdio,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bench_common::{Answer, FirstText, Peer, Process, Result, SYSTEM_PROMPT};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    process::{Child, ChildStdin, Command},
+    sync::oneshot,
+    task::JoinSet,
+};
+
+struct Rpc {
+    child: Child,
+    stdin: tokio::sync::Mutex<ChildStdin>,
+    waiting: Arc<Mutex<HashMap<u64, oneshot::Sender<Value>>>>,
+    next_id: AtomicU64,
+    held: Mutex<Vec<Value>>,
+}
+
+impl Rpc {
+    /// The results of one call of the `subagent` tool.
+    async fn call(&self, params: Value) -> Result<Value> {
+        let (id, (reply, replied)) = (self.next_id.fetch_add(1, Relaxed), oneshot::channel());
+        self.waiting.lock().unwrap().insert(id, reply);
+        let request = json!({"jsonrpc": "2.0", "id": id, "method": "subagent", "params": params});
+        self.stdin
+            .lock()
+            .await
+            .write_all(format!("{request}\n").as_bytes())
+            .await?;
+        let mut response = replied.await?;
+        match response["result"]["results"][0]["ok"] == true {
+            true => Ok(response["result"]["results"].take()),
+            false => Err(response.to_string().into()),
+        }
+    }
+
+    async fn act(&self, action: &str, id: &Value) -> Result<Value> {
+        Ok(self
+            .call(json!({"action": action, "subagentIds": [id]}))
+            .await?[0]
+            .take())
+    }
+}
+
+impl Peer for Rpc {
+    const NAME: &str = "subagent-rpc";
+
+    async fn new(base_url: &str, concurrency: usize) -> Result<Self> {
+        let workspace = peer_subagent::workspace()?;
+        let agents = workspace.join("agents");
+        fs::create_dir_all(&agents)?;
+        fs::write(
+            agents.join("reader.md"),
+            format!("---\ndescription: Reads\ntools: read\n---\n{SYSTEM_PROMPT}"),
+        )?;
+        let mut command = Command::new(env::var("BENCH_PROGRAM")?);
+        command
+            .args([
+                "rpc",
+                "--no-project",
+                "--model",
+                "openai/scripted",
+                "--agents",
+            ])
+            .arg(agents);
+        for (key, value) in [
+            ("maxConcurrentSubagents", concurrency),
+            ("maxConversations", 1_000_000),
+            ("maxTurns", 200),
+        ] {
+            command.arg("--set").arg(format!("runtime.{key}={value}"));
+        }
+        match peer_subagent::storage()? {
+            Some(storage) => command.env("PI_SUBAGENT_STORAGE_DIR", storage),
+            None => command.arg("--no-session"),
+        };
+        command
+            .current_dir(workspace)
+            .env("OPENAI_BASE_URL", base_url)
+            .env("OPENAI_API_KEY", "unused");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+
+        let waiting = Arc::<Mutex<HashMap<u64, oneshot::Sender<Value>>>>::default();
+        let (mut lines, callers) = (
+            BufReader::new(child.stdout.take().ok_or("no stdout")?).lines(),
+            waiting.clone(),
+        );
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                let response: Value = serde_json::from_str(&line).expect("a line of JSON");
+                let caller = response["id"]
+                    .as_u64()
+                    .and_then(|id| callers.lock().unwrap().remove(&id));
+                let _ = caller.expect("a response to a request").send(response);
+            }
+            callers.lock().unwrap().clear();
+        });
+        let stdin = child.stdin.take().ok_or("no stdin")?.into();
+        Ok(Self {
+            child,
+            stdin,
+            waiting,
+            next_id: 0.into(),
+            held: Mutex::default(),
+        })
+    }
+
+    async fn run(&self, prompt: &str, first: FirstText) -> Result<Answer> {
+        let spawn = json!({"action": "spawn", "spawns": [{"agent": "reader", "label": "bench", "prompt": prompt}]});
+        let id = self.call(spawn).await?[0]["subagentId"].take();
+        if first.is_some() {
+            while self.act("inspect", &id).await?["latestText"].is_null() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            self.held.lock().unwrap().push(id);
+            return Ok(Answer {
+                text: String::new(),
+                input_tokens: 0,
+            });
+        }
+        let text = self.act("join", &id).await?["output"]
+            .as_str()
+            .ok_or("no output")?
+            .into();
+        let input_tokens = self.act("inspect", &id).await?["activity"]["usage"]["input"]
+            .as_u64()
+            .ok_or("no usage")?;
+        self.act("remove", &id).await?;
+        Ok(Answer { text, input_tokens })
+    }
+
+    async fn cancel_all(&self, _: JoinSet<Result<()>>) -> Result<usize> {
+        let ids = std::mem::take(&mut *self.held.lock().unwrap());
+        let results = self
+            .call(json!({"action": "cancel", "subagentIds": ids}))
+            .await?;
+        Ok(results
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|result| result["status"] == "cancelled")
+            .count())
+    }
+
+    fn process(&self) -> Process {
+        Process(self.child.id().expect("it is running"))
+    }
+}
+
+fn main() -> Result<()> {
+    bench_common::main::<Rpc>()
+}

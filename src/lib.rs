@@ -68,8 +68,13 @@ pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
 pub use tools::{ToolContext, tool_fn};
 
 /// The manual's examples are tests.
-#[cfg(all(doctest, feature = "testkit"))]
+#[cfg(all(doctest, feature = "cli"))]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/archive.md")]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/mcp-tools.md")]
+#[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/settings.md")]
 #[doc = include_str!("../docs/testkit.md")]
+#[doc = include_str!("../docs/tools.md")]
 struct Manual;

@@ -54,9 +54,17 @@ pub async fn records(n: usize) -> Result<Figures> {
         "heap per ended subagent, KB",
         (heap_kb() - before) / n as f64,
     )];
-    session.close().await;
-    let (open, session) = timed(supervisor.session("large")).await?;
-    figures.push(("open, ms", open));
+    let (mut session, mut opens) = (session, Vec::new());
+    for _ in 0..5 {
+        session.close().await;
+        let open;
+        (open, session) = timed(supervisor.session("large")).await?;
+        opens.push(open);
+    }
+    figures.extend([
+        ("first open, ms", opens[0]),
+        ("median open, ms", median(opens)),
+    ]);
 
     let (id, new) = (format!("sub-{}", n / 2), format!("sub-{}", n + 1));
     for (figure, arguments) in [

@@ -1,6 +1,6 @@
 //! One request over HTTP, the same for every wire format.
 
-use std::{net::IpAddr, sync::OnceLock, time::Duration};
+use std::{borrow::Borrow, net::IpAddr, sync::OnceLock, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
@@ -21,14 +21,18 @@ const AFTERWORD: Duration = Duration::from_secs(2);
 /// How long to wait for the end of a closed stream, without which the connection is not reused.
 const LINGER: Duration = Duration::from_millis(100);
 
+/// A client's type is nested so deeply that proving a handle which holds one `Send` could exceed the
+/// compiler's recursion limit, also in a host's crate. The proof stops at a trait object.
+type OpaqueClient = Box<dyn Borrow<Client> + Send + Sync>;
+
 /// A URL to post to, and the connections to it.
 pub struct Endpoint {
     url: Url,
     /// Built on first use, since loading certificates takes longer than the rest of start-up.
-    client: OnceLock<Result<Client, ModelError>>,
+    client: OnceLock<Result<OpaqueClient, ModelError>>,
     /// Takes over once the server has shown itself to be llama.cpp, which promises to keep a
     /// connection open and closes it after each stream: a quick next request would be lost.
-    unpooled: OnceLock<Result<Client, ModelError>>,
+    unpooled: OnceLock<Result<OpaqueClient, ModelError>>,
 }
 
 impl Endpoint {
@@ -72,7 +76,8 @@ impl Endpoint {
             let mut request = reqwest::Request::new(Method::POST, self.url.clone());
             *request.headers_mut() = headers;
             *request.body_mut() = Some(body.into());
-            client.as_ref().map_err(Clone::clone)?.execute(request)
+            let client: &Client = (**client.as_ref().map_err(Clone::clone)?).borrow();
+            client.execute(request)
         };
         let mut response = pending.await.map_err(|error| {
             failure::of_transport(&format!("no answer from {}", self.address()), error)
@@ -93,7 +98,7 @@ impl Endpoint {
         Ok(response)
     }
 
-    fn build_client(&self, max_idle: usize) -> Result<Client, ModelError> {
+    fn build_client(&self, max_idle: usize) -> Result<OpaqueClient, ModelError> {
         let mut builder = Client::builder()
             .user_agent(concat!("subagent/", env!("CARGO_PKG_VERSION")))
             .pool_max_idle_per_host(max_idle)
@@ -106,10 +111,11 @@ impl Endpoint {
             true => builder.no_proxy(),
             false => builder.connect_timeout(CONNECT_TIMEOUT),
         };
-        builder.build().map_err(|error| {
+        let client = builder.build().map_err(|error| {
             let error = failure::of_transport("cannot set up an HTTP client", error);
             ModelError::Fatal(error.to_string())
-        })
+        })?;
+        Ok(Box::new(client))
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use subagent::{Archive, Code, Report, Status, SubagentId, Task, WaitFor};
+use subagent::{Report, SessionId, Status, SubagentId, Task, WaitFor};
 
 use crate::{
     cli::{Common, RunArgs},
@@ -31,12 +31,10 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         .clone()
         .map(|prompt| task(prompt, common, &args))
         .transpose()?;
-    let archive = Archive::new(host::storage().unwrap_or_default());
-    let is_new = common.session.as_ref().is_none_or(|id| {
-        archive
-            .session(id)
-            .is_err_and(|error| error.code == Code::NotFound)
-    });
+    let is_stored = |id: &SessionId| {
+        host::storage().is_ok_and(|storage| storage.join(id.as_str()).try_exists().unwrap_or(true))
+    };
+    let is_new = !common.session.as_ref().is_some_and(is_stored);
     let host = Host::open(common, DefaultGrant::AllButBash).await?;
     let style = if args.json {
         Style::Json

@@ -73,11 +73,7 @@ impl Toolbox {
     pub fn check(&self) -> Result<()> {
         let refuse = |message| Err(Code::InvalidRequest.with(message));
         for name in self.tools.iter().map(|offered| &offered.definition.name) {
-            let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-            if !(1..=64).contains(&name.len())
-                || !name.bytes().all(allowed)
-                || name == DELEGATION_TOOL
-            {
+            if !text::is_name(name, 64) || name == DELEGATION_TOOL {
                 return refuse(format!(
                     "{name:?} cannot name a tool: use 1 to 64 of A-Za-z0-9_-, and not {DELEGATION_TOOL:?}"
                 ));

@@ -1,7 +1,5 @@
 //! The one error type of the API.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 /// The result of any call into the library.
@@ -65,11 +63,5 @@ impl Code {
             code: self,
             message: message.into(),
         }
-    }
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
     }
 }

@@ -28,8 +28,7 @@ impl FromStr for SessionId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-        if (1..=128).contains(&text.len()) && text.bytes().all(allowed) {
+        if super::text::is_name(text, 128) {
             return Ok(Self(text.into()));
         }
         Err(Code::InvalidRequest.with(format!(

@@ -1,6 +1,6 @@
 //! The words of a generation's life.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -205,14 +205,3 @@ impl Default for RestartPolicy {
         }
     }
 }
-
-macro_rules! display_as_in_json {
-    ($($name:ty),*) => {$(
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.serialize(f)
-            }
-        }
-    )*};
-}
-display_as_in_json!(Status, Reason, Party, super::Source);

@@ -1,6 +1,6 @@
 //! A conversation, in a form that belongs to no provider.
 
-use std::{fmt, ops::AddAssign, str::FromStr};
+use std::{ops::AddAssign, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -151,11 +151,5 @@ impl FromStr for Thinking {
     fn from_str(text: &str) -> Result<Self, Error> {
         serde_json::from_value(text.trim().to_lowercase().into())
             .map_err(|error| Code::InvalidRequest.with(format!("thinking: {error}")))
-    }
-}
-
-impl fmt::Display for Thinking {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
     }
 }

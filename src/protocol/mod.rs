@@ -28,3 +28,15 @@ pub use task::*;
 pub(crate) use transcript::*;
 pub(crate) use tree::*;
 pub use view::*;
+
+/// Shows each of these enums by the word that stands for it in JSON.
+macro_rules! display_as_in_json {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        }
+    )*};
+}
+display_as_in_json!(Code, Party, Reason, Source, Status, Thinking);

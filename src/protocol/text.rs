@@ -54,3 +54,13 @@ pub fn shares(lengths: &[usize], mut room: usize) -> Vec<usize> {
     }
     shares
 }
+
+/// Whether `c` is one of `A-Za-z0-9_-`, which every file system and provider takes in a name.
+pub fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+/// Whether `text` is 1 to `most` such characters.
+pub fn is_name(text: &str, most: usize) -> bool {
+    (1..=most).contains(&text.len()) && text.chars().all(is_name_char)
+}

@@ -13,7 +13,10 @@ use serde_json::{Map, Value};
 use super::Format;
 use crate::{
     models::{Request, model::LastBody, profile::Profile},
-    protocol::{Message, Opaque, Part, ToolCall, ToolResult},
+    protocol::{
+        Message, Opaque, Part, ToolCall, ToolResult,
+        text::{is_name, is_name_char},
+    },
 };
 
 /// The body for `request`: the previous one, with the new messages added in place.
@@ -163,13 +166,12 @@ pub fn content(result: &ToolResult) -> &str {
 
 /// `text` as 1 to 64 of `A-Za-z0-9_-`, which providers demand even of a name that a model made up.
 pub fn identifier(text: &str) -> Cow<'_, str> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
     if text.is_empty() {
         "_".into()
-    } else if text.len() <= 64 && text.chars().all(allowed) {
+    } else if is_name(text, 64) {
         text.into()
     } else {
-        let mend = |c| if allowed(c) { c } else { '_' };
+        let mend = |c| if is_name_char(c) { c } else { '_' };
         text.chars().take(64).map(mend).collect()
     }
 }

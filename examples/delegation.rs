@@ -91,7 +91,7 @@ fn models() -> subagent::Result<Models> {
         &subagent::config::agent_folder(variable).unwrap_or_default(),
         variable,
     )?;
-    if models.default_model().is_some() {
+    if models.default_model().is_ok() {
         return Ok(models);
     }
     println!("No model is configured, so this one is scripted.\n");

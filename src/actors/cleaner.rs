@@ -6,7 +6,10 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
 use super::{environment::Shared, seats::Sessions};
-use crate::store::{CLEANUP_INTERVAL, Cleanup, Retention};
+use crate::{
+    protocol::SessionId,
+    store::{CLEANUP_INTERVAL, Cleanup, Retention},
+};
 
 /// Makes a pass, if one is due, whenever a session opens or is restored, and by the clock.
 pub async fn run(shared: Arc<Shared>, sessions: Arc<Sessions>, retention: Retention) {
@@ -15,15 +18,13 @@ pub async fn run(shared: Arc<Shared>, sessions: Arc<Sessions>, retention: Retent
     let _stop_with_task = stop.clone().drop_guard();
     loop {
         let _ = tokio::time::timeout(CLEANUP_INTERVAL, shared.cleanup.notified()).await;
-        let (shared, sessions, stop, runtime) = (
-            shared.clone(),
-            sessions.clone(),
-            stop.clone(),
-            Handle::current(),
-        );
+        let shared = shared.clone();
+        let sessions = sessions.clone();
+        let stop = stop.clone();
+        let runtime = Handle::current();
         let pass = tokio::task::spawn_blocking(move || {
-            let needed_by = |id: &str| {
-                let session = sessions.get(&id.parse().ok()?)?;
+            let needed_by = |id: &SessionId| {
+                let session = sessions.get(id)?;
                 // A change, so that nothing goes which the journal on disk still needs.
                 runtime
                     .block_on(session.change(|state| Ok(state.needed_runs())))

@@ -1,6 +1,6 @@
 //! Getting a stored state ready for a session to take over. All of this blocks.
 
-use std::{collections::BTreeSet, sync::Arc, thread};
+use std::{collections::BTreeSet, sync::Arc};
 
 use tracing::Span;
 
@@ -12,10 +12,8 @@ use super::{
     session::Opening,
 };
 use crate::{
-    protocol::{
-        Event, Inline, Limits, Record, Result, Rules, Saved, SessionId, Snapshot, SubagentId, Tree,
-    },
-    store::{Folder, Lease, run},
+    protocol::{Event, EventKind, Limits, Record, Result, Rules, Saved, SessionId, Snapshot},
+    store::{Folder, Lease, run, spread},
 };
 
 /// Locks a session's folder and replays its journal, or begins an empty session.
@@ -71,28 +69,12 @@ pub fn settle(env: &Environment, state: &mut Snapshot, saved: Saved) -> (Vec<Eve
         events: &mut events,
     };
     rules.interrupt(saved);
-    let lost = lost_histories(env, rules.tree, &state.inline);
-    rules.notice_losses(|record| !lost.contains(&record.id));
-    (events, leases)
-}
-
-/// Looking for its files is a third of the time that a large session takes to open, so that is
-/// spread over a few threads.
-fn lost_histories(env: &Environment, tree: &Tree, inline: &Inline) -> BTreeSet<SubagentId> {
-    let lost = |records: &[&Arc<Record>]| -> Vec<_> {
-        let lost = records
-            .iter()
-            .filter(|record| !run::exists(env.storage(), inline, &record.history));
-        lost.map(|record| record.id).collect()
+    let records = Vec::from_iter(rules.tree.records());
+    let lost = |record: &&Arc<Record>| {
+        (!run::exists(env.storage(), &state.inline, &record.history)).then_some(record.id)
     };
-    let records: Vec<_> = tree.records().collect();
-    let mut shares = records.chunks((records.len() / 4).max(1000));
-    let own = shares.next().unwrap_or_default();
-    thread::scope(|scope| {
-        let others: Vec<_> = shares.map(|share| scope.spawn(|| lost(share))).collect();
-        let others = others
-            .into_iter()
-            .flat_map(|other| other.join().expect("looking cannot panic"));
-        lost(own).into_iter().chain(others).collect()
-    })
+    for id in Vec::from_iter(spread(&records, lost).flatten()) {
+        rules.emit(id, EventKind::HistoryLost);
+    }
+    (events, leases)
 }

@@ -31,23 +31,18 @@ impl Plan {
         }
     }
 
-    /// What is wrong with `answer`, if there is a schema for it to match.
-    pub fn mistakes_in(&self, answer: &str) -> Option<String> {
+    /// Where the answer must match a schema: bares its JSON, and says what is wrong with that.
+    pub fn check_answer(&self, answer: &mut String) -> Option<String> {
         let validator = self.validator.as_ref()?;
-        let value = match serde_json::from_str(text::unfence(answer)) {
+        *answer = text::unfence(answer).into();
+        let value = match serde_json::from_str(answer) {
             Ok(value) => value,
             Err(error) => return Some(format!("it is not JSON ({error})")),
         };
         let mistakes = validator.iter_errors(&value).take(5);
         let mistakes =
             mistakes.map(|error| format!("at \"{}\": {}", error.instance_path(), error.masked()));
-        let unreadable = || {
-            Some(
-                self.output_type.0?(text::unfence(answer))
-                    .err()?
-                    .to_string(),
-            )
-        };
+        let unreadable = || Some(self.output_type.0?(answer).err()?.to_string());
         mistakes
             .reduce(|all, next| all + "; " + &next)
             .or_else(unreadable)
@@ -186,11 +181,9 @@ impl Planner<'_> {
         if name != "inherit" && !(is_foreign() && models.with_id(name).is_empty()) {
             return models.resolve(name);
         }
-        let no_default =
-            || Code::UnknownModel.with("the session has no default model: configure one");
         match self.parent {
             Some(parent) => models.resolve(&parent.model),
-            None => models.default_model().ok_or_else(no_default),
+            None => models.default_model(),
         }
     }
 
@@ -199,10 +192,8 @@ impl Planner<'_> {
         let mut sections = vec![agent.prompt.clone(), self.definitions.context.clone()];
         for name in &setup.skills {
             let skill = self.definitions.skills.get(name).ok_or_else(|| {
-                let (name, known) = (
-                    text::head(name, 80),
-                    text::some_of(self.definitions.skills.keys()),
-                );
+                let name = text::head(name, 80);
+                let known = text::some_of(self.definitions.skills.keys());
                 Code::UnknownSkill.with(format!("there is no skill {name:?}; the skills: {known}"))
             })?;
             sections.push(notes::skill(name, &skill.dir, &skill.instructions));

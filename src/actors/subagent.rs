@@ -86,9 +86,9 @@ impl Actor for Subagent {
             Message::StartChild(child) => state.children.start(&myself, child).await?,
             Message::Stop { grace_until } => {
                 state.stopping = true;
-                state.task.abort();
-                state.task =
-                    AbortOnDropHandle::new(tokio::spawn(confirm_stop(job.clone(), grace_until)));
+                let confirming = tokio::spawn(confirm_stop(job.clone(), grace_until));
+                // This drops the turn task's handle, which aborts it.
+                state.task = AbortOnDropHandle::new(confirming);
             }
             Message::TurnCrashed(_) if state.stopping => {}
             Message::TurnCrashed(cause) => {

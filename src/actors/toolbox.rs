@@ -114,8 +114,9 @@ impl Toolbox {
 
     /// Sets the `tools` and `withheld_tools` of `setup` by cutting `wanted` to the grant.
     pub fn cut<'a>(&self, wanted: impl IntoIterator<Item = &'a String>, setup: &mut Setup) {
-        let (existing, mut tools, mut withheld) =
-            (self.existing(), Vec::<String>::new(), Vec::new());
+        let existing = self.existing();
+        let mut tools = Vec::<String>::new();
+        let mut withheld = Vec::new();
         let ruled_out = |name: &str| names_tool(&setup.disallowed_tools, name);
         for want in wanted.into_iter().filter(|want| !ruled_out(want)) {
             let offered = existing.iter().filter_map(|name| narrower(want, name));

@@ -117,14 +117,7 @@ impl Session {
     }
 
     async fn reports(&self, seen: Vec<Result<Seen>>) -> Result<Vec<Result<Report>>> {
-        let collected = self
-            .client
-            .collect(seen, |lengths| lengths.into())
-            .await?
-            .into_iter();
-        Ok(collected
-            .map(|item| item.map(|(info, output)| Report { info, output }))
-            .collect())
+        self.client.collect(seen, |lengths| lengths.into()).await
     }
 
     /// The top-level subagents, oldest first.

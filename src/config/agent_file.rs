@@ -26,7 +26,7 @@ pub(super) struct AgentFile {
 /// Reads the file at `path`, unless it has gone or is the folder's README.
 pub(super) fn read(path: &Path, host_tools: &[String], disk: &mut Disk) -> Option<AgentFile> {
     let stem = path.file_stem()?.to_string_lossy().trim().to_owned();
-    let text = match disk.read(path) {
+    let text = match disk.read_markdown(path) {
         Ok(text) => text?,
         Err(cause) => {
             return Some(AgentFile {

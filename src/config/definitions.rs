@@ -121,7 +121,7 @@ fn context(workspace: &Path, disk: &mut Disk) -> String {
     let mut sections = Vec::new();
     for dir in workspace.ancestors() {
         for path in ["AGENTS.md", "CLAUDE.md"].map(|name| dir.join(name)) {
-            match disk.read(&path) {
+            match disk.read_markdown(&path) {
                 Ok(Some(text)) if !text.trim().is_empty() => {
                     let (path, text) = (path.display(), text.trim());
                     sections.push(format!("# Project instructions from {path}\n\n{text}"));

@@ -3,16 +3,13 @@
 use std::{
     collections::BTreeMap,
     fmt, fs,
-    io::{self, ErrorKind, Read},
+    io::ErrorKind,
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 
-use crate::protocol::text;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
+use super::file;
 
 /// Something wrong with a file. The other files are used all the same.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -52,9 +49,7 @@ impl Entries {
         let name = path.file_name().unwrap_or_default();
         !name.as_encoded_bytes().starts_with(b".")
             && match self {
-                Self::Markdown => path
-                    .extension()
-                    .is_some_and(|e| e.eq_ignore_ascii_case("md")),
+                Self::Markdown => is_markdown(path),
                 Self::Folders => path.is_dir() || path.is_symlink(),
             }
     }
@@ -148,35 +143,35 @@ impl Disk {
         paths
     }
 
-    /// The text of a file, with `\n` for line ends, or `None` if there is no such file.
+    /// The text of a file, or `None` if there is no such file.
     pub fn read(&mut self, path: &Path) -> Result<Option<String>, String> {
         self.resolve(path);
-        let bytes = match read_bounded(path) {
-            Ok(bytes) => bytes,
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.to_string()),
-            Err(_) if path.is_symlink() => return Err("it is a link to a missing file".into()),
-            Err(_) => return Ok(None),
-        };
-        let text = text::decode(&bytes);
-        if text.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+        let text = file::text(path)?;
+        if text
+            .iter()
+            .any(|text| text.contains([char::REPLACEMENT_CHARACTER, '\0']))
+        {
             self.report(path, "some characters are unreadable; save it as UTF-8");
         }
-        Ok(Some(text.replace("\r\n", "\n").replace('\r', "\n")))
+        Ok(text)
+    }
+
+    /// The same for a file that joins a prompt. A project must not get a file of keys in there
+    /// by linking to it.
+    pub fn read_markdown(&mut self, path: &Path) -> Result<Option<String>, String> {
+        let folder = path.parent().and_then(|folder| self.resolve(folder));
+        let is_elsewhere = |real: &PathBuf| !folder.iter().any(|folder| real.starts_with(folder));
+        match self.resolve(path).filter(is_elsewhere) {
+            Some(real) if !is_markdown(&real) => Err(format!(
+                "it is a link to {}, which is no `.md` file",
+                real.display()
+            )),
+            _ => self.read(path),
+        }
     }
 }
 
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    // Without NONBLOCK, opening a FIFO waits for a writer.
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = fs::File::from(rustix::fs::open(path, flags, Mode::empty())?);
-    let metadata = file.metadata()?;
-    if !metadata.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    if metadata.len() > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is larger than the limit of 1 MiB"));
-    }
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    Ok(bytes)
+fn is_markdown(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("md"))
 }

@@ -19,6 +19,7 @@ mod agent_file;
 mod built_in;
 mod definitions;
 mod disk;
+pub(crate) mod file;
 mod front_matter;
 mod live;
 mod settings;

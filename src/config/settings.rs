@@ -7,10 +7,11 @@ use std::{
     path::Path,
 };
 
+use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Problem, Sources, disk::Disk};
+use super::{Problem, Sources, disk::Disk, file};
 use crate::protocol::{Code, Limits, Result};
 
 const ALIASES: &str = "modelAliases";
@@ -103,8 +104,7 @@ impl Settings {
                 *word = word.trim().to_lowercase();
             }
         }
-        let mut settings: Self = serde_path_to_error::deserialize(all)
-            .map_err(|error| in_plain_words(&error.to_string()))?;
+        let mut settings: Self = file::typed(all)?;
         settings.runtime.check().map_err(|error| error.message)?;
         if settings.display.widget_max_rows_per_section == 0 {
             return Err("display.widgetMaxRowsPerSection must be above 0".into());
@@ -136,7 +136,7 @@ pub(super) fn read(
     let blame = |cause| Problem::new(&path, cause);
     let object = match disk.read(&path).map_err(blame)? {
         Some(text) if text.trim().is_empty() => return Ok(current),
-        text => parse(text).map_err(blame)?,
+        text => file::parse(&text.unwrap_or_default()).map_err(blame)?,
     };
     for key in unknown_keys(&object) {
         disk.report(&path, format!("{key} is not a setting, and is ignored"));
@@ -161,10 +161,13 @@ pub(super) fn save(sources: &mut Sources, key: &str, text: &str) -> Result<()> {
         // Keeps another process's save from coming between the read and the write.
         let lock = fs::File::open(dir)?;
         lock.lock()?;
-        let mut object = parse(Disk::default().read(&path)?)?;
+        let old = file::text(&path)?.unwrap_or_default();
+        let mut object = file::parse(&old)?;
         put(&mut object, key, text)?;
         Settings::from_json(object.clone(), &overrides)?;
-        Ok(replace(&path, dir, &object)?)
+        let document = CstRootNode::parse(&old, &file::JSON)?;
+        amend(&document.object_value_or_set(), &object);
+        Ok(replace(&path, dir, &document.to_string())?)
     };
     update().map_err(|cause| invalid(format!("{}: {cause}; nothing was saved", path.display())))?;
     sources.overrides = overrides;
@@ -176,9 +179,9 @@ fn overlap(a: &str, b: &str) -> bool {
     a == b || (a == ALIASES && b.starts_with(a)) || (b == ALIASES && a.starts_with(b))
 }
 
-fn replace(path: &Path, dir: &Path, object: &Object) -> io::Result<()> {
+fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(dir)?;
-    writeln!(file, "{}", serde_json::to_string_pretty(object)?)?;
+    writeln!(file, "{}", text.trim_end())?;
     if let Ok(old) = fs::metadata(path) {
         file.as_file().set_permissions(old.permissions())?;
     }
@@ -187,10 +190,39 @@ fn replace(path: &Path, dir: &Path, object: &Object) -> io::Result<()> {
     Ok(())
 }
 
-fn parse(text: Option<String>) -> Result<Object, String> {
-    match text.filter(|text| !text.trim().is_empty()) {
-        Some(text) => serde_json::from_str(&text).map_err(|e| format!("not a JSON object: {e}")),
-        None => Ok(Object::new()),
+/// Makes `node` say what `wanted` does, and leaves the rest as it is: order, layout and comments.
+fn amend(node: &CstObject, wanted: &Object) {
+    for field in node.properties() {
+        if field
+            .decoded_name()
+            .is_none_or(|name| !wanted.contains_key(&name))
+        {
+            field.remove();
+        }
+    }
+    for (name, value) in wanted {
+        match (node.get(name), value) {
+            (None, _) => drop(node.append(name, as_input(value))),
+            (Some(field), Value::Object(wanted)) => amend(&field.object_value_or_set(), wanted),
+            (Some(field), _) if field.to_serde_value().as_ref() == Some(value) => {}
+            (Some(field), _) => field.set_value(as_input(value)),
+        }
+    }
+}
+
+fn as_input(value: &Value) -> CstInputValue {
+    match value {
+        Value::Null => CstInputValue::Null,
+        Value::Bool(flag) => (*flag).into(),
+        Value::Number(number) => CstInputValue::Number(number.to_string()),
+        Value::String(text) => text.into(),
+        Value::Array(items) => CstInputValue::Array(items.iter().map(as_input).collect()),
+        Value::Object(fields) => {
+            let fields = fields
+                .iter()
+                .map(|(name, value)| (name.clone(), as_input(value)));
+            CstInputValue::Object(fields.collect())
+        }
     }
 }
 
@@ -242,13 +274,4 @@ fn unknown_keys(object: &Object) -> Vec<String> {
         }
     }
     unknown
-}
-
-/// A message of serde's, without the names of Rust's number types.
-fn in_plain_words(message: &str) -> String {
-    match message.rsplit_once("expected ") {
-        Some((start, "usize" | "u64" | "u32")) => format!("{start}expected a whole number"),
-        Some((start, "f64")) => format!("{start}expected a number"),
-        _ => message.into(),
-    }
 }

@@ -37,7 +37,7 @@ pub(super) fn read_all(root: &Path, disk: &mut Disk) -> Vec<Skill> {
                 continue;
             };
             let path = folder.join("SKILL.md");
-            let text = disk.read(&path).transpose();
+            let text = disk.read_markdown(&path).transpose();
             match text.map(|text| parse(&text?, &folder, dir)) {
                 None => groups.push(folder),
                 Some(Err(cause)) => disk.report(&path, format!("not loaded: {cause}")),

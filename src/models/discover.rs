@@ -1,18 +1,23 @@
 //! Finding the models that a user has set up, in the environment and the agent folder.
 
-use std::{mem, path::Path};
+use std::{collections::BTreeMap, mem, path::Path, sync::Arc};
 
 use super::{
-    Models,
-    files::{self, AuthFile, ModelEntry, ModelsFile, SettingsFile},
+    Model, Models,
+    files::{AuthFile, ModelEntry, ModelsFile, ProviderEntry, SettingsFile},
+    http::names_secret,
     provider::HOSTED,
-    setup::{Setup, filled},
+    setup::{Setup, filled, stored_key},
+    value::{Env, KeyCommand, expand},
 };
-use crate::protocol::{Code, Error, Result};
+use crate::{
+    config::file,
+    protocol::{Code, Error, Result},
+};
 
 impl Models {
     /// The models that the usual variables set up, and `models.json`, `auth.json` and
-    /// `settings.json` in `agent_folder`. Empty if they set up none.
+    /// `settings.json` in `agent_folder`.
     ///
     /// ```no_run
     /// # use subagent::models::Models;
@@ -22,14 +27,13 @@ impl Models {
     ///
     /// # Errors
     ///
-    /// If a file cannot be read, or the default model or all of them cannot be used. Any other
-    /// provider that cannot be used says why when one of its models is asked for.
+    /// If a file cannot be read. A model that cannot be used says why when it is asked for, and
+    /// so does [`default_model`](Self::default_model).
     pub fn discover(agent_folder: &Path, env: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let env = |name: &str| env(name).as_deref().and_then(filled).map(String::from);
-        let settings_path = agent_folder.join("settings.json");
-        let settings: SettingsFile = files::read(&settings_path)?;
-        let auth: AuthFile = files::read(&agent_folder.join("auth.json"))?;
-        let ModelsFile { mut providers } = files::read(&agent_folder.join("models.json"))?;
+        let settings: SettingsFile = file::json(&agent_folder.join("settings.json"))?;
+        let auth: AuthFile = file::json(&agent_folder.join("auth.json"))?;
+        let ModelsFile { mut providers } = file::json(&agent_folder.join("models.json"))?;
         for hosted in HOSTED {
             providers.entry(hosted.id.into()).or_default();
         }
@@ -37,8 +41,34 @@ impl Models {
         for (id, entry) in &providers {
             search.add(&Setup::new(id.trim(), entry, &auth, agent_folder, &env));
         }
-        search.finish(&settings, &settings_path)
+        let default = search.default_model(&settings, agent_folder);
+        Ok(search.models.found(default, keys(&providers, &auth, &env)))
     }
+}
+
+/// Every key that the files name, also those that no model uses.
+fn keys(providers: &BTreeMap<String, ProviderEntry>, auth: &AuthFile, env: Env) -> Vec<Arc<str>> {
+    let written = providers.values().flat_map(|provider| {
+        let own = provider.models.iter().flat_map(|model| &model.headers);
+        let headers = provider.headers.iter().chain(own);
+        let secret = headers.filter(|(name, _)| names_secret(&name.to_lowercase()));
+        secret.map(|(_, value)| value).chain(&provider.api_key)
+    });
+    let all = written
+        .map(String::as_str)
+        .chain(auth.values().filter_map(stored_key));
+    let all = all.filter(|key| KeyCommand::parse(key).is_none());
+    // Of `Bearer abc`, a variable holds `abc` alone.
+    all.filter_map(|key| {
+        Some(
+            expand(key, env)
+                .ok()?
+                .split_whitespace()
+                .next_back()?
+                .into(),
+        )
+    })
+    .collect()
 }
 
 #[derive(Default)]
@@ -89,6 +119,10 @@ impl Search {
                 }
             }
         }
+        if !setup.takes_any_id() && setup.listed().next().is_none() {
+            let error = setup.blame("models.json", r#"it needs "models": [{"id": "…"}]"#);
+            self.refuse(id, id.into(), error);
+        }
         for entry in setup.listed() {
             let name = format!("{id}/{}", entry.id.trim());
             match setup.model(&shared, entry) {
@@ -112,21 +146,22 @@ impl Search {
         self.problems.push((provider.into(), error));
     }
 
-    fn finish(mut self, settings: &SettingsFile, settings_path: &Path) -> Result<Models> {
+    fn default_model(&mut self, settings: &SettingsFile, folder: &Path) -> Result<Arc<dyn Model>> {
         self.candidates.sort_by_key(|(rank, _)| *rank);
         let Some((_, best)) = self.candidates.first() else {
-            return (self.problems.pop()).map_or(Ok(self.models), |(_, error)| Err(error));
+            return Err(self
+                .problems
+                .pop()
+                .map_or_else(|| no_model(folder), |(_, error)| error));
         };
-        if let Some(name) = &self.named {
-            return self.models.with_default(name);
+        match (&self.named, self.preferred(settings)) {
+            (Some(name), _) => self.models.resolve(name),
+            (None, None) => self.models.resolve(best),
+            (None, Some(name)) => self.models.resolve(&name).map_err(|error| {
+                let path = folder.join("settings.json");
+                Code::UnknownModel.with(format!("{}: the default model: {error}", path.display()))
+            }),
         }
-        let Some(name) = self.preferred(settings) else {
-            return self.models.with_default(best);
-        };
-        self.models.with_default(&name).map_err(|error| {
-            let path = settings_path.display();
-            Code::UnknownModel.with(format!("{path}: the default model: {error}"))
-        })
     }
 
     /// The default in `settings.json`, unless it is of a provider that is not set up here at all:
@@ -145,4 +180,14 @@ impl Search {
             None => usual.cloned(),
         }
     }
+}
+
+fn no_model(agent_folder: &Path) -> Error {
+    Code::UnknownModel.with(format!(
+        "no model is configured. Do one of these:
+  - set ANTHROPIC_API_KEY, OPENAI_API_KEY, GEMINI_API_KEY or OPENROUTER_API_KEY
+  - set OPENAI_BASE_URL (and OPENAI_MODEL) for a server that speaks OpenAI's API
+  - describe a provider in {}",
+        agent_folder.join("models.json").display()
+    ))
 }

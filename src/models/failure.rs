@@ -68,8 +68,13 @@ pub fn keep(body: &mut Vec<u8>, chunk: &[u8]) -> bool {
     body.len() < MAX_BODY
 }
 
-/// A response whose status is not a success.
-pub fn of_response(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> ModelError {
+/// A response from `address` whose status is not a success.
+pub fn of_response(
+    address: &str,
+    status: StatusCode,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> ModelError {
     let body = String::from_utf8_lossy(body);
     let mut said = format!("HTTP {status}");
     if !body.trim().is_empty() {
@@ -85,17 +90,20 @@ pub fn of_response(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Mode
             ));
         }
         403 => "access was denied; check what the API key may use",
-        404 => "not found; check the model's id and the base URL",
+        404 => &format!("not found at {address}; check the model's id and the base URL"),
         _ => "the request was refused",
     };
-    if let Some(error) = well_known(Some(status.as_u16()), &body, &said) {
+    let busy = matches!(status.as_u16(), 408 | 409 | 429 | 500..);
+    let retry_after = retry_after(header("retry-after-ms"), header("retry-after"));
+    // A server that says when to come back, or that it is unavailable, means that, whatever its words.
+    let will_pass = busy && (retry_after.is_some() || status == StatusCode::SERVICE_UNAVAILABLE);
+    if let Some(error) = well_known(Some(status.as_u16()), &body, &said).filter(|_| !will_pass) {
         return error;
     }
-    let busy = matches!(status.as_u16(), 408 | 409 | 429 | 500..);
     match header("x-should-retry").map_or(busy, |verdict| verdict == "true") {
         true => ModelError::Transient {
             message: said,
-            retry_after: retry_after(header("retry-after-ms"), header("retry-after")),
+            retry_after,
         },
         false => ModelError::Fatal(format!("{advice}: {said}")),
     }

@@ -1,11 +1,11 @@
 //! The files in which the Pi coding agent keeps providers, keys and its default model.
 
-use std::{collections::BTreeMap, fs, io, num::NonZeroU64, path::Path};
+use std::{collections::BTreeMap, num::NonZeroU64};
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 
 use super::Price;
-use crate::protocol::{Code, Result, Thinking, text};
+use crate::protocol::Thinking;
 
 /// `models.json`.
 #[derive(Default, Deserialize)]
@@ -74,35 +74,4 @@ pub type AuthFile = BTreeMap<String, serde_json::Value>;
 pub struct SettingsFile {
     pub default_provider: Option<String>,
     pub default_model: Option<String>,
-}
-
-/// Reads JSON, which as in Pi may have comments and trailing commas. No file is an empty one.
-pub fn read<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
-    let invalid = |why: String| Code::InvalidRequest.with(format!("{}: {why}", path.display()));
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        other => other.map_err(|error| invalid(error.to_string()))?,
-    };
-    let mut json = text::decode(&bytes).into_owned();
-    json_strip_comments::strip(&mut json).map_err(|error| invalid(error.to_string()))?;
-    if json.trim().is_empty() {
-        return Ok(T::default());
-    }
-    let mut reader = serde_json::Deserializer::from_str(&json);
-    let value = serde_path_to_error::deserialize(&mut reader)
-        .map_err(|error| invalid(without_value(error.to_string())))?;
-    reader.end().map_err(|error| invalid(error.to_string()))?;
-    Ok(value)
-}
-
-/// Serde quotes a string that is in the wrong place, and here it may be a key.
-fn without_value(message: String) -> String {
-    let cut = || {
-        let (before, rest) = message.split_once("string \"")?;
-        Some(format!(
-            "{before}string{}",
-            &rest[rest.rfind("\", expected")? + 1..]
-        ))
-    };
-    cut().unwrap_or(message)
 }

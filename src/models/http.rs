@@ -83,7 +83,7 @@ impl Endpoint {
             failure::of_transport(&format!("no answer from {}", self.address()), error)
         })?;
         if !response.status().is_success() {
-            return Err(Box::pin(explain(response)).await);
+            return Err(Box::pin(explain(self.address(), response)).await);
         }
         if response
             .headers()
@@ -142,7 +142,7 @@ fn is_local(host: &str) -> bool {
     }
 }
 
-async fn explain(mut response: Response) -> ModelError {
+async fn explain(address: String, mut response: Response) -> ModelError {
     let mut body = Vec::new();
     let read = async {
         while let Ok(Some(chunk)) = response.chunk().await
@@ -151,7 +151,7 @@ async fn explain(mut response: Response) -> ModelError {
     };
     // The status says enough if the body never comes.
     let _ = timeout(AFTERWORD, read).await;
-    failure::of_response(response.status(), response.headers(), &body)
+    failure::of_response(&address, response.status(), response.headers(), &body)
 }
 
 /// Feeds `reader` all that `response` has to say.

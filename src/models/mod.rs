@@ -10,6 +10,7 @@ mod profile;
 mod provider;
 mod registry;
 mod retry;
+mod served;
 mod setup;
 mod table;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod wire;
 
 pub(crate) use model::Encoded;
 pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
-pub use provider::{Api, Provider, ProviderModel};
+pub use provider::{Api, Provider};
 pub use registry::Models;
 pub(crate) use retry::{Cooldowns, LONGEST_PAUSE, pauses};
+pub use served::ProviderModel;

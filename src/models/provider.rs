@@ -14,13 +14,12 @@ use reqwest::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Completion, Model, ModelError, ModelInfo, Price, Request, Stream, failure,
+    ModelError,
     http::{self, Endpoint},
     profile::Profile,
     table::Style,
-    wire::{self, Chat, Format, Messages, Reader, Responses},
 };
-use crate::protocol::{Code, Result, Thinking};
+use crate::protocol::{Code, Result, display_as_in_json};
 
 /// A wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,11 +36,7 @@ pub enum Api {
     Messages,
 }
 
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+display_as_in_json!(Api);
 
 /// A provider that needs nothing but a key.
 pub(super) struct Hosted {
@@ -86,12 +81,12 @@ type KeyFn = dyn Fn() -> BoxFuture<'static, Result<String, String>> + Send + Syn
 enum Key {
     None,
     Fixed(Arc<str>),
-    /// With a number that stands for its account.
     Fetched(Arc<Fetcher>),
 }
 
 struct Fetcher {
     fetch: Box<KeyFn>,
+    /// Stands for the account, since the key changes.
     account: u64,
     /// Kept so that it can be hidden from tools.
     last: parking_lot::Mutex<Option<Arc<str>>>,
@@ -113,10 +108,10 @@ struct Fetcher {
 #[derive(Clone)]
 pub struct Provider {
     id: Arc<str>,
-    api: Api,
+    pub(super) api: Api,
     /// Without its query, which may hold a key.
     base_url: Arc<str>,
-    endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<Endpoint>,
     key: Key,
     /// Whether the key goes in `Authorization`, or else in `x-api-key`.
     bearer: bool,
@@ -226,17 +221,6 @@ impl Provider {
         Ok(self)
     }
 
-    /// The model that the server knows as `id`.
-    pub fn model(&self, id: &str) -> ProviderModel {
-        let mut profile = Profile::new(&self.id, self.api, self.endpoint.host(), id);
-        profile.info.account = self.account();
-        ProviderModel {
-            headers: self.fixed_headers(&profile),
-            provider: self.clone(),
-            profile,
-        }
-    }
-
     pub(super) fn bearer(mut self) -> Self {
         self.bearer = true;
         self
@@ -275,7 +259,7 @@ impl Provider {
         self.secrets().map(Arc::from).chain(fetched)
     }
 
-    fn account(&self) -> u64 {
+    pub(super) fn account(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         self.base_url.hash(&mut hasher);
         self.secrets().for_each(|secret| secret.hash(&mut hasher));
@@ -285,7 +269,7 @@ impl Provider {
         hasher.finish()
     }
 
-    fn fixed_headers(&self, profile: &Profile) -> Result<HeaderMap, ModelError> {
+    pub(super) fn fixed_headers(&self, profile: &Profile) -> Result<HeaderMap, ModelError> {
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(ACCEPT, HeaderValue::from_static("text/event-stream"));
@@ -303,6 +287,22 @@ impl Provider {
             self.authorize(&mut headers, key)?;
         }
         Ok(headers)
+    }
+
+    /// Where keys expire: fetches one, adds it to `headers` and gives it.
+    pub(super) async fn fetch_key(
+        &self,
+        headers: &mut HeaderMap,
+    ) -> Result<Option<Arc<str>>, ModelError> {
+        let Key::Fetched(fetcher) = &self.key else {
+            return Ok(None);
+        };
+        let key = (fetcher.fetch)().await;
+        let key =
+            key.map_err(|error| ModelError::transient(format!("cannot get an API key: {error}")))?;
+        let key = fetcher.last.lock().insert(key.trim().into()).clone();
+        self.authorize(headers, &key)?;
+        Ok(Some(key))
     }
 
     fn authorize(&self, headers: &mut HeaderMap, key: &str) -> Result<(), ModelError> {
@@ -325,107 +325,6 @@ impl fmt::Debug for Provider {
             .field("id", &self.id)
             .field("api", &self.api)
             .field("base_url", &self.base_url)
-            .finish_non_exhaustive()
-    }
-}
-
-/// A [`Model`] that a [`Provider`] serves. Its sizes, price and thinking levels come from the
-/// built-in table unless they are set here.
-#[derive(Clone)]
-pub struct ProviderModel {
-    provider: Provider,
-    pub(super) profile: Profile,
-    headers: Result<HeaderMap, ModelError>,
-}
-
-impl ProviderModel {
-    /// Sets how many tokens fit in one request and its reply.
-    #[must_use]
-    pub fn context_window(mut self, tokens: u64) -> Self {
-        self.profile.info.context_window = Some(tokens);
-        self
-    }
-
-    /// Limits each reply to this many tokens.
-    #[must_use]
-    pub fn max_tokens(mut self, tokens: u64) -> Self {
-        self.profile.info.max_tokens = Some(tokens);
-        self.profile.output_limit = Some(tokens);
-        self
-    }
-
-    /// Sets the price.
-    #[must_use]
-    pub fn price(mut self, price: Price) -> Self {
-        self.profile.info.price = Some(price);
-        self
-    }
-
-    /// Sets the thinking levels that the model has. With none, it is never asked to think.
-    #[must_use]
-    pub fn thinking_levels(mut self, levels: impl IntoIterator<Item = Thinking>) -> Self {
-        self.profile.set_levels(levels);
-        self
-    }
-
-    fn exchange<'a, F: Format + 'a>(
-        &'a self,
-        mut request: Request<'a>,
-        stream: &'a mut dyn Stream,
-    ) -> Completion<'a> {
-        let body = wire::encode::<F>(&self.profile, &mut request);
-        Box::pin(async move {
-            let Self {
-                provider, profile, ..
-            } = self;
-            let mut fetched = None;
-            let result = async {
-                let mut response = {
-                    let mut headers = self.headers.clone()?;
-                    if let Key::Fetched(fetcher) = &provider.key {
-                        let key = (fetcher.fetch)().await.map_err(|error| {
-                            ModelError::transient(format!("cannot get an API key: {error}"))
-                        })?;
-                        *fetcher.last.lock() = Some(key.trim().into());
-                        provider.authorize(&mut headers, fetched.insert(key).trim())?;
-                    }
-                    provider.endpoint.post(headers, body).await?
-                };
-                let mut reader = Reader::<F>::new(profile, stream);
-                http::receive(&mut response, &mut reader).await?;
-                reader.finish()
-            };
-            result.await.map_err(|error| {
-                let secrets = provider.secrets().chain(fetched.as_deref().map(str::trim));
-                failure::publish(error, &profile.info.name, secrets)
-            })
-        })
-    }
-}
-
-impl Model for ProviderModel {
-    fn info(&self) -> &ModelInfo {
-        &self.profile.info
-    }
-
-    fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a> {
-        match self.provider.api {
-            Api::ChatCompletions => self.exchange::<Chat>(request, stream),
-            Api::Responses => self.exchange::<Responses>(request, stream),
-            Api::Messages => self.exchange::<Messages>(request, stream),
-        }
-    }
-
-    fn secrets(&self) -> Vec<Arc<str>> {
-        self.provider.current_secrets().collect()
-    }
-}
-
-impl fmt::Debug for ProviderModel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ProviderModel")
-            .field("provider", &self.provider)
-            .field("info", &self.profile.info)
             .finish_non_exhaustive()
     }
 }

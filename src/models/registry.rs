@@ -30,9 +30,12 @@ pub struct Models(Arc<Inner>);
 struct Inner {
     listed: Vec<Arc<dyn Model>>,
     open: Vec<Arc<Open>>,
-    default: Option<Arc<dyn Model>>,
+    /// The one that was chosen, or why a search found none.
+    default: Option<Result<Arc<dyn Model>>>,
     /// What is configured and cannot be used, each with the reason.
     unusable: Vec<(String, String)>,
+    /// Keys that were found, whether or not a model uses them.
+    keys: Vec<Arc<str>>,
 }
 
 /// A provider that takes any id.
@@ -62,14 +65,17 @@ impl Open {
 }
 
 impl Models {
-    /// Adds a model, in place of any of the same name. The first one is the default.
+    /// Adds a model, in place of any of the same name. If there is no default yet, it becomes that.
     #[must_use]
     pub fn with(mut self, model: impl Model) -> Self {
         let model: Arc<dyn Model> = Arc::new(model);
         let inner = Arc::make_mut(&mut self.0);
         let same = |other: &&mut Arc<dyn Model>| other.info().name == model.info().name;
-        if let Some(default) = inner.default.as_mut().filter(same) {
+        if let Some(default) = inner.default.iter_mut().flatten().find(same) {
             *default = model.clone();
+        }
+        if matches!(inner.default, Some(Err(_))) {
+            inner.default = Some(Ok(model.clone()));
         }
         match inner.listed.iter_mut().find(same) {
             Some(listed) => *listed = model,
@@ -98,7 +104,7 @@ impl Models {
     /// Makes the model that `name` resolves to the default.
     pub fn with_default(mut self, name: &str) -> Result<Self> {
         let model = self.resolve(name)?;
-        Arc::make_mut(&mut self.0).default = Some(model);
+        Arc::make_mut(&mut self.0).default = Some(Ok(model));
         Ok(self)
     }
 
@@ -108,8 +114,19 @@ impl Models {
         self
     }
 
+    /// Notes what a search has come to.
+    pub(super) fn found(mut self, default: Result<Arc<dyn Model>>, keys: Vec<Arc<str>>) -> Self {
+        let inner = Arc::make_mut(&mut self.0);
+        (inner.default, inner.keys) = (Some(default), keys);
+        self
+    }
+
     /// The model for work that names none.
-    pub fn default_model(&self) -> Option<Arc<dyn Model>> {
+    ///
+    /// # Errors
+    ///
+    /// If there is none, saying how to set one up.
+    pub fn default_model(&self) -> Result<Arc<dyn Model>> {
         let Inner {
             default,
             listed,
@@ -117,7 +134,14 @@ impl Models {
             ..
         } = &*self.0;
         let usual = |open: &Arc<Open>| Some(open.model(open.known_ids().next()?));
-        (default.as_ref().or(listed.first()).cloned()).or_else(|| open.iter().find_map(usual))
+        let first = || {
+            listed
+                .first()
+                .cloned()
+                .or_else(|| open.iter().find_map(usual))
+        };
+        let none = || Code::UnknownModel.with("the session has no default model: configure one");
+        default.clone().unwrap_or_else(|| first().ok_or_else(none))
     }
 
     /// The model called `provider/id`, or the only one with this bare id.
@@ -161,7 +185,7 @@ impl Models {
         };
         let mut found: Vec<_> = listed
             .iter()
-            .chain(default)
+            .chain(default.iter().flatten())
             .filter(has_id)
             .cloned()
             .collect();
@@ -230,9 +254,9 @@ impl Models {
             .open
             .iter()
             .flat_map(|open| open.provider.current_secrets());
-        let listed = self.0.listed.iter().chain(&self.0.default);
+        let listed = self.0.listed.iter().chain(self.0.default.iter().flatten());
         let mut secrets: Vec<_> = listed.flat_map(|model| model.secrets()).collect();
-        secrets.extend(open);
+        secrets.extend(open.chain(self.0.keys.iter().cloned()));
         secrets.sort();
         secrets.dedup();
         secrets

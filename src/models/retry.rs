@@ -33,11 +33,15 @@ impl Cooldowns {
         *until = until.max(now + pause);
     }
 
-    /// Returns once `account` may be used, at a moment that differs with `seed`.
-    pub async fn wait(&self, account: u64, seed: u64) {
+    /// Returns once `account` may be used, at a moment that differs with `seed`, and says whether
+    /// it had to wait.
+    pub async fn wait(&self, account: u64, seed: u64) -> bool {
+        let mut waited = false;
         let paused_until = || self.0.get(&account).map(|until| *until);
         while let Some(until) = paused_until().filter(|until| *until > Instant::now()) {
             sleep_until(until + SPREAD.mul_f64(fastrand::Rng::with_seed(seed).f64())).await;
+            waited = true;
         }
+        waited
     }
 }

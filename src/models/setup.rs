@@ -47,8 +47,7 @@ impl<'a> Setup<'a> {
         };
         // The key on file is for the real provider, not for a server that a variable points to.
         if setup.url_variable().is_none() {
-            let stored = auth.get(id).filter(|it| it["type"] == "api_key");
-            setup.stored_key = stored.and_then(|it| filled(it["key"].as_str()?));
+            setup.stored_key = auth.get(id).and_then(stored_key);
         }
         setup
     }
@@ -179,13 +178,22 @@ impl<'a> Setup<'a> {
         Ok(provider.key(key))
     }
 
-    fn blame(&self, file: &str, why: impl Display) -> Error {
+    pub fn blame(&self, file: &str, why: impl Display) -> Error {
         self.locate(file, format!("provider {:?}: {why}", self.id))
     }
 
     fn locate(&self, file: &str, why: impl Display) -> Error {
         Code::InvalidRequest.with(format!("{}: {why}", self.folder.join(file).display()))
     }
+}
+
+/// The key in an entry of `auth.json`, unless that is a log-in.
+pub fn stored_key(entry: &serde_json::Value) -> Option<&str> {
+    filled(
+        entry["key"]
+            .as_str()
+            .filter(|_| entry["type"] == "api_key")?,
+    )
 }
 
 pub fn filled(text: &str) -> Option<&str> {

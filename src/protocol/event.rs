@@ -25,6 +25,18 @@ pub struct Event {
     pub kind: EventKind,
 }
 
+impl Event {
+    /// The session's workspace, if this begins a generation in another than the last.
+    pub(crate) fn new_workspace(&self) -> Option<&PathBuf> {
+        match &self.kind {
+            EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } => {
+                start.workspace.as_ref()
+            }
+            _ => None,
+        }
+    }
+}
+
 /// The kinds of [`Event`]. In JSON, the kind is the field `type`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(

@@ -39,4 +39,5 @@ macro_rules! display_as_in_json {
         }
     )*};
 }
+pub(crate) use display_as_in_json;
 display_as_in_json!(Code, Party, Reason, Source, Status, Thinking);

@@ -1,11 +1,4 @@
-//! Decoding, cutting and listing text.
-
-use std::borrow::Cow;
-
-/// The text of a file that a person saved: UTF-8, or whatever its byte order mark says.
-pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    encoding_rs::UTF_8.decode(bytes).0
-}
+//! Cutting and listing text.
 
 /// The start of `text`, at most `bytes` long and cut between characters.
 pub fn head(text: &str, bytes: usize) -> &str {
@@ -40,7 +33,7 @@ pub fn unfence(text: &str) -> &str {
         .and_then(|rest| rest.strip_suffix("```"));
     fenced
         .and_then(|rest| rest.split_once('\n'))
-        .map_or(text, |(_, body)| body)
+        .map_or(text, |(_, body)| body.trim())
 }
 
 /// Divides `room` among texts of these lengths: equally, with what short ones leave going to the rest.
@@ -56,8 +49,13 @@ pub fn shares(lengths: &[usize], mut room: usize) -> Vec<usize> {
 }
 
 /// Whether `c` is one of `A-Za-z0-9_-`, which every file system and provider takes in a name.
-pub fn is_name_char(c: char) -> bool {
+fn is_name_char(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+/// `text` with `_` for every other character.
+pub fn as_name(text: &str) -> String {
+    text.replace(|c| !is_name_char(c), "_")
 }
 
 /// Whether `text` is 1 to `most` such characters.

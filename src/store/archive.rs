@@ -5,7 +5,7 @@ use std::{fs, io, path::PathBuf, sync::Arc, time::SystemTime};
 use rustix::fs::OFlags;
 
 use super::{
-    Cleanup, Lease, Pruned, Retention,
+    Cleanup, Lease, Output, Pruned, Retention,
     files::{self, archive_error},
     journal, lock, retention, run,
 };
@@ -55,7 +55,7 @@ impl Archive {
                 .ok()?
                 .modified()
                 .ok()?;
-            let id = folder.file_name()?.to_str()?.parse().ok()?;
+            let id = files::session_id(&folder)?;
             Some(SessionEntry { id, modified })
         };
         let ours = files::folders(&self.storage).filter(|folder| journal::is_in(folder));
@@ -85,6 +85,12 @@ impl Archive {
             state,
             open,
         })
+    }
+
+    /// The workspace in which a session's latest generation began, which is where interrupted work
+    /// should go on. This is far quicker than reading the session.
+    pub fn workspace(&self, id: &SessionId) -> Result<Option<PathBuf>> {
+        journal::workspace(&self.folder(id)?).map_err(archive_error)
     }
 
     /// Deletes now what `retention` allows. Open sessions are left alone.
@@ -132,11 +138,6 @@ impl ArchivedSession {
         self.open
     }
 
-    /// The workspace in which its latest generation began.
-    pub fn workspace(&self) -> Option<&std::path::Path> {
-        self.state.tree.workspace.as_deref()
-    }
-
     /// Everything that it has ever used.
     pub fn usage(&self) -> Usage {
         self.state.tree.usage()
@@ -154,21 +155,14 @@ impl ArchivedSession {
 
     /// The whole output of a subagent's latest generation.
     pub fn output(&self, id: SubagentId) -> Result<Option<String>> {
-        let info = self.info(self.record(id)?);
-        let inline = self
-            .state
-            .inline
-            .get(&info.run.run)
-            .and_then(|run| run.output.clone());
-        match inline.or(info.preview.clone()) {
-            None => Ok(None),
-            Some(text) if text.len() == info.output_bytes => Ok(Some(text.to_string())),
-            Some(_) => {
-                let bytes =
-                    run::output(&self.storage, &info, 0, usize::MAX).map_err(archive_error)?;
-                Ok(Some(String::from_utf8_lossy(&bytes).into()))
-            }
-        }
+        let record = self.record(id)?;
+        let inline = self.state.inline.get(&record.latest.run.run);
+        let whole = inline.and_then(|run| run.output.as_deref());
+        let output = match Output::of(record, whole, 0, usize::MAX)? {
+            Output::InMemory(text) => text,
+            Output::OnDisk(page) => page.read(Some(&self.storage))?,
+        };
+        Ok(Some(output).filter(|output| !output.is_empty()))
     }
 
     /// A subagent's conversation, up to now if it is at work.
@@ -203,10 +197,8 @@ impl ArchivedSession {
     }
 
     fn info(&self, record: &Record) -> Info {
-        let (depth, user) = (
-            self.state.tree.lineage(record.id).count(),
-            Caller::outside(Party::User),
-        );
+        let depth = self.state.tree.lineage(record.id).count();
+        let user = Caller::outside(Party::User);
         record.info(
             depth,
             user,

@@ -9,7 +9,7 @@ use std::{
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::protocol::{Code, Error, Result};
+use crate::protocol::{Code, Error, Result, SessionId};
 
 /// Adds the path to an I/O error, which otherwise names none.
 pub trait At<T> {
@@ -89,6 +89,10 @@ pub fn folders(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(path).into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     folders.map(|entry| entry.path())
+}
+
+pub fn session_id(folder: &Path) -> Option<SessionId> {
+    folder.file_name()?.to_str()?.parse().ok()
 }
 
 /// The lines of `bytes` that are whole. A last one without its line end is torn.

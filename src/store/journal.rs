@@ -1,4 +1,4 @@
-//! A session's journal: one line of state, then the events since.
+//! A session's journal: its state at one time, with a line for each record, then the events since.
 
 use std::{
     fs::File,
@@ -11,8 +11,11 @@ use std::{
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, At};
-use crate::protocol::{Event, Snapshot};
+use super::{
+    files::{self, At},
+    spread,
+};
+use crate::protocol::{Event, Record, Snapshot};
 
 pub const FILE: &str = "journal.jsonl";
 /// Where a new journal is written before it takes the place of the old one.
@@ -20,19 +23,51 @@ pub const NEXT_FILE: &str = "journal.jsonl.new";
 const FORMAT: &str = "subagent.journal";
 /// How every journal begins.
 const OPENING: &[u8] = br#"{"format":"subagent.journal""#;
+/// How each line with a record begins.
+const RECORD: &[u8] = br#"{"record":"#;
 /// Every disk writes in multiples of this.
 const SECTOR: usize = 512;
 
 #[derive(Serialize, Deserialize)]
-struct Header<S> {
+struct Header {
     format: String,
-    state: S,
+    state: Snapshot,
 }
 
-fn header(state: &Snapshot) -> Vec<u8> {
-    let (mut line, format) = (Vec::new(), FORMAT.into());
-    files::push_line(&mut line, &Header { format, state });
-    line
+#[derive(Serialize, Deserialize)]
+struct RecordLine {
+    record: Arc<Record>,
+}
+
+/// A line after the first.
+enum Line {
+    Record(Arc<Record>),
+    Event(Event),
+}
+
+impl Line {
+    fn parse(line: &[u8]) -> Option<Self> {
+        // Checking the whole line at once is quicker than having serde check each of its strings.
+        let text = str::from_utf8(line).ok()?;
+        Some(match line.starts_with(RECORD) {
+            true => Self::Record(serde_json::from_str::<RecordLine>(text).ok()?.record),
+            false => Self::Event(serde_json::from_str(text).ok()?),
+        })
+    }
+}
+
+/// The lines with which a journal of `state` begins.
+fn beginning(state: &Snapshot) -> Vec<u8> {
+    let mut lines = Vec::new();
+    let header = Header {
+        format: FORMAT.into(),
+        state: Snapshot::new(state.tree.without_records(), state.inline.clone()),
+    };
+    files::push_line(&mut lines, &header);
+    for record in state.tree.records().cloned() {
+        files::push_line(&mut lines, &RecordLine { record });
+    }
+    lines
 }
 
 /// Whether the folder has a journal, sound or not, that this program wrote.
@@ -56,7 +91,7 @@ fn before_hole(bytes: &[u8]) -> &[u8] {
 #[derive(Default)]
 pub struct Replayed {
     pub state: Snapshot,
-    /// How many events followed the first line.
+    /// How many events followed the state.
     pub events: usize,
     /// Where the whole lines end.
     bytes: usize,
@@ -72,35 +107,64 @@ pub fn replay(folder: &Path) -> io::Result<Replayed> {
     {
         return Err(files::corrupt(&path, "it belongs to another program"));
     }
-    let mut lines = files::whole_lines(bytes).peekable();
-    let Some(first) = lines.next() else {
+    let lines = Vec::from_iter(files::whole_lines(bytes));
+    let Some((first, lines)) = lines.split_first() else {
         return Ok(Replayed::default());
     };
-    // Checking the whole line at once is quicker than having serde check each of its strings.
-    let text = str::from_utf8(first).map_err(|error| files::corrupt(&path, error))?;
-    let header: Header<Snapshot> =
-        serde_json::from_str(text).map_err(|error| files::corrupt(&path, error))?;
+    let header: Header =
+        serde_json::from_slice(first).map_err(|error| files::corrupt(&path, error))?;
     let mut replayed = Replayed {
         state: header.state,
         events: 0,
         bytes: first.len(),
     };
-    while let Some(line) = lines.next() {
-        let event = serde_json::from_slice::<Event>(line).ok();
-        match event.filter(|event| replayed.state.tree.admits(event)) {
-            Some(event) => replayed.state.tree.apply(&event),
-            None if lines.peek().is_none() => break,
-            None => {
-                return Err(files::corrupt(
-                    &path,
-                    format!("line {} is damaged", replayed.events + 2),
-                ));
-            }
+    for (index, line) in spread(lines, |line| Line::parse(line)).enumerate() {
+        // Records are synced before their journal is put in place, so none is ever torn.
+        let may_be_torn = index + 1 == lines.len() && !lines[index].starts_with(RECORD);
+        if line.is_some_and(|line| replayed.take(line)) {
+            replayed.bytes += lines[index].len();
+        } else if !may_be_torn {
+            return Err(files::corrupt(
+                &path,
+                format!("line {} is damaged", index + 2),
+            ));
         }
-        replayed.events += 1;
-        replayed.bytes += line.len();
     }
     Ok(replayed)
+}
+
+impl Replayed {
+    /// Applies `line` if it can come next, and says whether it could.
+    fn take(&mut self, line: Line) -> bool {
+        let tree = &mut self.state.tree;
+        match line {
+            Line::Record(record) => self.events == 0 && tree.adopt(record).is_ok(),
+            Line::Event(event) if tree.admits(&event) => {
+                tree.apply(&event);
+                self.events += 1;
+                true
+            }
+            Line::Event(_) => false,
+        }
+    }
+}
+
+/// The workspace that a replay would give, from only the lines that can name one.
+pub fn workspace(folder: &Path) -> io::Result<Option<PathBuf>> {
+    let bytes = files::read(&folder.join(FILE))?;
+    let field = memchr::memmem::Finder::new(r#""workspace":"#);
+    let lines = files::whole_lines(&bytes).filter(|line| field.find(line).is_some());
+    let named = lines.filter_map(|line| match Line::parse(line) {
+        Some(Line::Event(event)) => event.new_workspace().cloned(),
+        _ => {
+            serde_json::from_slice::<Header>(line)
+                .ok()?
+                .state
+                .tree
+                .workspace
+        }
+    });
+    Ok(named.last())
 }
 
 /// What a journal has yet to hold.
@@ -160,7 +224,7 @@ impl Journal {
             journal.file.set_len(journal.len).at(&path)?;
         }
         if journal.len == 0 {
-            let header = header(&replayed.state);
+            let header = beginning(&replayed.state);
             journal.file.write_all_at(&header, 0).at(&path)?;
             journal.len = header.len() as u64;
         }
@@ -182,7 +246,7 @@ impl Journal {
 
     fn write_backlog(&mut self) -> io::Result<()> {
         if let Some(state) = &self.backlog.state {
-            let header = header(state);
+            let header = beginning(state);
             let mut next = tempfile::Builder::new()
                 .prefix(NEXT_FILE)
                 .rand_bytes(0)

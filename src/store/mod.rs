@@ -5,13 +5,17 @@ mod files;
 mod folder;
 mod journal;
 mod lock;
+mod output;
 mod retention;
 pub(crate) mod run;
+mod spread;
 
 pub use archive::{Archive, ArchivedSession, SessionEntry};
 pub(crate) use files::create_storage;
 pub(crate) use folder::{Batch, Folder, Written};
 pub(crate) use journal::JournalWrite;
 pub(crate) use lock::Lease;
+pub(crate) use output::Output;
 pub(crate) use retention::{CLEANUP_INTERVAL, Cleanup};
 pub use retention::{Pruned, Retention};
+pub(crate) use spread::spread;

@@ -16,7 +16,7 @@ use super::{
     files::{self, At},
     journal, lock, run,
 };
-use crate::protocol::RunId;
+use crate::protocol::{RunId, SessionId};
 
 /// The least time between two passes under the same limits.
 pub const CLEANUP_INTERVAL: Duration = Duration::from_secs(300);
@@ -51,7 +51,7 @@ pub struct Cleanup<'a> {
     pub storage: &'a Path,
     pub retention: Retention,
     /// The runs that a session needs, if it is open in this supervisor.
-    pub needed_by: &'a dyn Fn(&str) -> Option<Vec<RunId>>,
+    pub needed_by: &'a dyn Fn(&SessionId) -> Option<Vec<RunId>>,
     pub stopped: &'a dyn Fn() -> bool,
 }
 
@@ -94,7 +94,7 @@ impl Cleanup<'_> {
             return pruned;
         }
         let mut sized = Vec::new();
-        for session in files::folders(self.storage).take_while(|_| !(self.stopped)()) {
+        for session in self.sessions() {
             let doomed = |run: &Found| self.expired(run.modified) || is_pruning(&run.path);
             let old: Vec<_> = runs_in(&session)
                 .filter(doomed)
@@ -117,6 +117,12 @@ impl Cleanup<'_> {
         pruned
     }
 
+    /// The folders that are named as sessions are, which those of worktrees and logs are not.
+    fn sessions(&self) -> impl Iterator<Item = PathBuf> {
+        let folders = files::folders(self.storage).take_while(|_| !(self.stopped)());
+        folders.filter(|folder| files::session_id(folder).is_some())
+    }
+
     fn expired(&self, modified: SystemTime) -> bool {
         let age = modified.elapsed().unwrap_or_default();
         self.retention.max_age.is_some_and(|max_age| age >= max_age)
@@ -132,9 +138,11 @@ impl Cleanup<'_> {
             return 0;
         }
         // Every journal counts: a session with no run of its own may have restored another's.
-        let sessions = files::folders(self.storage).take_while(|_| !(self.stopped)());
         let mut current = BTreeSet::new();
-        for replayed in sessions.flat_map(|session| journal::replay(&session)) {
+        for replayed in self
+            .sessions()
+            .flat_map(|session| journal::replay(&session))
+        {
             let needed = replayed
                 .state
                 .tree
@@ -203,7 +211,7 @@ impl Cleanup<'_> {
     fn enter(&self, session: &Path) -> Option<(Lease, Vec<RunId>)> {
         let hold = Lease::clean(session).ok()??;
         match lock::has_writer(session) {
-            true => Some((hold, (self.needed_by)(session.file_name()?.to_str()?)?)),
+            true => Some((hold, (self.needed_by)(&files::session_id(session)?)?)),
             false => Some((hold, Vec::new())),
         }
     }

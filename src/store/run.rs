@@ -2,12 +2,15 @@
 
 use std::{
     fs,
-    io::{self, Read, Seek, Write},
+    io::{self, Write},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use rustix::fs::OFlags;
+use rustix::{
+    fs::{Access, OFlags},
+    io::Errno,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -16,15 +19,15 @@ use super::{
     files::{self, At},
 };
 use crate::protocol::{
-    Entry, FORMAT_VERSION, History, Info, Inline, Log, Message, Outcome, Part, Record, RunId,
-    Timestamp, Transcript, Version,
+    Entry, FORMAT_VERSION, History, Inline, Log, Outcome, Record, RunId, Timestamp, Transcript,
+    Version,
 };
 
 pub(super) const FORMAT: &str = "subagent.run";
 pub(super) const LOG: &str = "events.jsonl";
 pub(super) const META: &str = "meta.json";
 pub(super) const PRUNING: &str = "pruning";
-const RESULT: &str = "result.md";
+pub(super) const RESULT: &str = "result.md";
 const CHECKPOINT: &str = "checkpoint.json";
 const ARTIFACTS: &str = "artifacts";
 
@@ -156,7 +159,9 @@ impl Seal {
 }
 
 /// The folder of a run that exists, put back if a cleanup had only begun on it.
-pub fn locate(storage: &Path, run: &RunId) -> io::Result<PathBuf> {
+pub(super) fn locate(storage: Option<&Path>, run: &RunId) -> io::Result<PathBuf> {
+    let no_archive = || io::Error::other("it is in an archive, and this session has none");
+    let storage = storage.ok_or_else(no_archive)?;
     let folder = folder(storage, run);
     folder
         .ancestors()
@@ -189,8 +194,9 @@ fn can_spare(history: &History, log: &Log) -> bool {
 pub fn exists(storage: Option<&Path>, inline: &Inline, history: &History) -> bool {
     let on_disk = |run: &RunId, name| {
         storage.is_some_and(|storage| {
-            let present = || folder(storage, run).join(name).try_exists().unwrap_or(true);
-            present() || locate(storage, run).is_ok() && present()
+            let path = storage.join(format!("{run}/{name}"));
+            let present = || rustix::fs::access(&path, Access::EXISTS) != Err(Errno::NOENT);
+            present() || locate(Some(storage), run).is_ok() && present()
         })
     };
     let kept = |run: &RunId| {
@@ -228,12 +234,7 @@ pub(super) fn read(
     inline: Option<Transcript>,
     history: &History,
 ) -> io::Result<Transcript> {
-    let file = |run, name| {
-        let storage = storage.ok_or(io::Error::other(
-            "it is in an archive, and this session has none",
-        ))?;
-        io::Result::Ok(locate(storage, run)?.join(name))
-    };
+    let file = |run, name| locate(storage, run).map(|folder| folder.join(name));
     let mut transcript = match (inline, &history.checkpoint) {
         (Some(transcript), _) => transcript,
         (None, None) => Transcript::default(),
@@ -256,7 +257,7 @@ pub(super) fn read(
     Ok(transcript)
 }
 
-fn entries(path: &Path, upto: u64) -> io::Result<Vec<Entry>> {
+pub(super) fn entries(path: &Path, upto: u64) -> io::Result<Vec<Entry>> {
     let bytes = files::read(path)?;
     // A power cut or a full disk can leave a file's name without its contents.
     if files::whole_lines(&bytes).nth(1).is_none() {
@@ -269,48 +270,4 @@ fn entries(path: &Path, upto: u64) -> io::Result<Vec<Entry>> {
         .take_while(|line| !line.as_ref().is_ok_and(|line| line.seq > Some(upto)))
         .map(|line| Ok(line.map_err(|error| files::corrupt(path, error))?.entry))
         .collect()
-}
-
-/// Up to `max_bytes` of a generation's output, from `offset`.
-pub fn output(storage: &Path, info: &Info, offset: usize, max_bytes: usize) -> io::Result<Vec<u8>> {
-    let folder = locate(storage, &info.run)?;
-    let path = folder.join(RESULT);
-    let whole = |file: &fs::File| {
-        file.metadata()
-            .is_ok_and(|meta| meta.len() == info.output_bytes as u64)
-    };
-    // A snapshot may show as cut off a run that went on to a result of its own.
-    let finished = info.reason != Some(crate::protocol::Reason::Interrupted);
-    if let Some(mut file) = files::open(&path, OFlags::RDONLY)
-        .ok()
-        .filter(|file| finished && whole(file))
-    {
-        let mut bytes = Vec::new();
-        file.seek(io::SeekFrom::Start(offset as u64)).at(&path)?;
-        file.take(max_bytes as u64)
-            .read_to_end(&mut bytes)
-            .at(&path)?;
-        return Ok(bytes);
-    }
-    let preview = info.preview.as_deref().unwrap_or_default();
-    let mut texts = entries(&folder.join(LOG), u64::MAX)?
-        .into_iter()
-        .rev()
-        .filter_map(|entry| {
-            let Entry::Message(message) = entry else {
-                return None;
-            };
-            let Message::Assistant(parts) = &*message else {
-                return None;
-            };
-            Some(Part::text_of(parts))
-        });
-    let text = texts.find(|text| text.len() == info.output_bytes && text.starts_with(preview));
-    let text = text.ok_or_else(|| files::corrupt(&path, "missing or damaged"))?;
-    Ok(text
-        .into_bytes()
-        .into_iter()
-        .skip(offset)
-        .take(max_bytes)
-        .collect())
 }

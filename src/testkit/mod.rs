@@ -6,6 +6,7 @@
 
 mod faults;
 mod model;
+mod scene;
 mod script;
 mod server;
 mod stress;
@@ -14,7 +15,8 @@ pub use faults::{
     FaultyDisk, crash, kill_archivist, kill_semaphore, kill_session, kill_subagent,
     kill_supervisor, slots_claimed,
 };
-pub use model::{Log, Scene, ScriptedModel};
+pub use model::{Log, ScriptedModel};
+pub use scene::Scene;
 pub use script::{Fault, Step, script};
 pub use server::Server;
 pub use stress::{Clock, Stress, StressReport, Violation};

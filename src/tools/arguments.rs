@@ -4,7 +4,7 @@ use schemars::{JsonSchema, Schema, generate::SchemaSettings, transform::Recursiv
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::protocol::text;
+use crate::protocol::{text, wire::is_filler};
 
 /// The schema of `A`, as short and plain as it can be: it is sent with every request.
 pub(super) fn schema<A: JsonSchema>() -> Value {
@@ -129,17 +129,6 @@ fn mend(value: &mut Value, schema: &Value) {
             })
         }
         _ => {}
-    }
-}
-
-/// Whether `value` is what models put in a field that they do not use.
-fn is_filler(value: &Value) -> bool {
-    match value {
-        Value::Null | Value::Bool(false) => true,
-        Value::Number(number) => number.as_f64() == Some(0.0),
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Bool(true) | Value::Object(_) => false,
     }
 }
 

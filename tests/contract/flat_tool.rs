@@ -185,3 +185,14 @@ async fn stop_shows_a_cancel_as_stopped_with_its_partial_output() {
     assert_has(&reply[0], expected);
     assert!(reply[0]["error"].is_string());
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_the_page_of_a_result_says_where_to_read_on() {
+    let rig = Rig::new().await;
+    rig.finish([Step::text("x".repeat(1000))]).await;
+    let child = &rig.flat(json!({"action": "result", "id": "sub-1"})).await[0];
+    assert_eq!(
+        (child.get("nextOffset"), child["result"].get("nextOffset")),
+        (None, None)
+    );
+}

@@ -261,3 +261,22 @@ async fn agents_lists_each_source_and_problem_without_a_model() {
     assert!(distrusted.contains("scout (user)") && !distrusted.contains("broken"));
     assert_says(list(&[]).await.stdout, "broken.md");
 }
+
+#[tokio::test]
+async fn a_run_that_is_stopped_because_nobody_reads_it_is_no_success() {
+    let world = World::new().await;
+    let steps = script([Step::join().when("go"), Step::hang()]);
+    let mut child = world.command(&["run", "--json", &steps]).spawn().unwrap();
+    drop(child.stdout.take());
+    world.model.open("go");
+    assert_eq!(Ran::of(child).await.code, Some(1));
+}
+
+#[tokio::test]
+async fn an_answer_ends_with_one_line_end_of_whichever_kind() {
+    let world = World::new().await;
+    let ran = world
+        .run(&["run", &script([Step::text("one\r\ntwo\r\n")])])
+        .await;
+    assert_eq!(ran.stdout, "one\ntwo\n");
+}

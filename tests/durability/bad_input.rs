@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::symlink};
 
 use serde_json::{Value, json};
 use subagent::{
-    Code, Reason, Snapshot, Status,
+    Code, Reason, Snapshot, Status, Task,
     testkit::{kill_session, script},
 };
 
@@ -315,4 +315,36 @@ async fn the_storage_folder_itself_may_be_a_link_but_not_a_file() {
     fs::create_dir(&real).unwrap();
     symlink(&real, &rig.storage).unwrap();
     assert!(folder(&rig.closed_session("s", "fine").await).starts_with(real));
+}
+
+#[tokio::test]
+async fn a_damaged_record_is_not_taken_for_a_torn_line() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    complete(&session, "kept").await;
+    session
+        .restore(session.snapshot().await.unwrap())
+        .await
+        .unwrap();
+    session.close().await;
+    let journal = fs::read_to_string(rig.journal("s")).unwrap();
+    let start: String = journal.split_inclusive('\n').take(2).collect();
+    let damaged = start.replace("\"label\"", "label");
+    fs::write(rig.journal("s"), &damaged).unwrap();
+    assert_refused(rig.try_open("s").await, Code::Archive, "line 2 is damaged");
+    assert_eq!(fs::read_to_string(rig.journal("s")).unwrap(), damaged);
+}
+
+#[tokio::test]
+async fn a_main_agent_whose_history_is_gone_does_not_start_afresh_in_silence() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let main = session.prompt(Task::main("Remember this.")).await.unwrap();
+    let report = main.join().await.unwrap();
+    session.close().await;
+    fs::remove_file(folder(&report).join("checkpoint.json")).unwrap();
+
+    let prompted = rig.open("s").await.prompt(Task::main("What was it?")).await;
+    assert_refused(prompted, Code::NotResumable, "start a new session");
+    assert_eq!(rig.requests(), 1);
 }

@@ -178,7 +178,11 @@ async fn a_mostly_dead_journal_is_compacted_and_forgets_nothing_that_lives() {
     );
     session.close().await;
     assert!(long > 2000);
-    assert_eq!(json_lines(rig.journal("s")).len(), 1);
+    let lines = json_lines(rig.journal("s"));
+    assert_eq!(
+        (lines.len(), &lines[1]["record"]["id"]),
+        (2, &json!("sub-1"))
+    );
 
     let session = rig.open("s").await;
     assert_eq!(session.subagent(kept.id()).join().await.unwrap(), report);
@@ -238,4 +242,17 @@ async fn no_session_writes_nothing_and_cleans_nothing() {
     assert_eq!(world.run(&args).await.stdout, "ok\n");
     assert_eq!(contents(&world.storage), before);
     assert_eq!(walk(&world.home).len() + walk(&world.workspace).len(), 2);
+}
+
+#[tokio::test]
+async fn a_journal_that_threads_share_out_is_replayed_in_order() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    for _ in 0..400 {
+        complete(&session, "done").await.0.remove().await.unwrap();
+    }
+    let (_, report) = complete(&session, "last").await;
+    assert!(json_lines(rig.journal("s")).len() > 3000);
+    let session = rig.crash_and_reopen(&session).await;
+    assert_eq!(session.list().await.unwrap(), [report.info]);
 }

@@ -1,6 +1,6 @@
-//! The archive in `tests/data/archive-v1`, which every release must open and resume.
+//! The archives in `tests/data`, which every release must open and resume.
 //!
-//! It is never changed. A new format version gets a sample of its own beside it.
+//! They are never changed. A new format version gets a sample of its own beside them.
 
 use std::{fs, path::Path};
 
@@ -12,11 +12,13 @@ use subagent::{
 
 use crate::rig::*;
 
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/archive-v1");
+/// The same session, with its records in the journal's first line, and with a line for each.
+const SAMPLES: [&str; 2] = ["archive-v1", "archive-v1-record-lines"];
 
-fn rig_with_sample() -> Rig {
+fn rig_with(sample: &str) -> Rig {
     let rig = Rig::new();
-    copy(Path::new(SAMPLE), &rig.storage);
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data");
+    copy(&data.join(sample), &rig.storage);
     rig
 }
 
@@ -39,7 +41,7 @@ async fn the_product_makes_a_sample() {
         .join()
         .await
         .unwrap();
-    // A restore puts the tree so far into the journal's first line.
+    // A restore begins the journal afresh, from the tree so far.
     let snapshot = session.snapshot().await.unwrap();
     fs::write(
         rig.storage.join("snapshot.json"),
@@ -68,71 +70,75 @@ async fn the_product_makes_a_sample() {
 
 #[tokio::test]
 async fn a_version_1_archive_opens_whole() {
-    let rig = rig_with_sample();
-    let session = rig.open("sample").await;
-    let tree = session.tree().await.unwrap();
-    let facts = tree.iter().map(|info| {
-        let place = format!("{}/{}", info.parent, info.id);
-        (
-            place,
-            info.generation,
-            info.status,
-            info.collected,
-            info.preview.as_deref(),
-        )
-    });
-    let expected = [
-        (
-            "main/sub-1".into(),
-            2,
-            Status::Completed,
-            true,
-            Some("second"),
-        ),
-        (
-            "sub-1/sub-2".into(),
-            1,
-            Status::Completed,
-            false,
-            Some("done"),
-        ),
-        ("main/sub-4".into(), 1, Status::Stopped, false, None),
-    ];
-    assert_eq!(Vec::from_iter(facts), expected);
-    assert!(tree.iter().all(|info| info.resumable));
-    assert_eq!(tree[2].reason, Some(Reason::Interrupted));
-    assert_eq!(tree[2].undelivered, ["undelivered".into()]);
-    assert!(session.usage().await.unwrap().tokens() > tree[0].activity.usage.tokens());
-    assert_eq!(complete(&session, "new").await.0.id().to_string(), "sub-5");
+    for rig in SAMPLES.map(rig_with) {
+        let session = rig.open("sample").await;
+        let tree = session.tree().await.unwrap();
+        let facts = tree.iter().map(|info| {
+            let place = format!("{}/{}", info.parent, info.id);
+            (
+                place,
+                info.generation,
+                info.status,
+                info.collected,
+                info.preview.as_deref(),
+            )
+        });
+        let expected = [
+            (
+                "main/sub-1".into(),
+                2,
+                Status::Completed,
+                true,
+                Some("second"),
+            ),
+            (
+                "sub-1/sub-2".into(),
+                1,
+                Status::Completed,
+                false,
+                Some("done"),
+            ),
+            ("main/sub-4".into(), 1, Status::Stopped, false, None),
+        ];
+        assert_eq!(Vec::from_iter(facts), expected);
+        assert!(tree.iter().all(|info| info.resumable));
+        assert_eq!(tree[2].reason, Some(Reason::Interrupted));
+        assert_eq!(tree[2].undelivered, ["undelivered".into()]);
+        assert!(session.usage().await.unwrap().tokens() > tree[0].activity.usage.tokens());
+        assert_eq!(complete(&session, "new").await.0.id().to_string(), "sub-5");
+    }
 }
 
 #[tokio::test]
 async fn a_version_1_archive_resumes_from_its_checkpoints_logs_and_snapshot() {
-    let rig = rig_with_sample();
-    let session = rig.open("sample").await;
-    let history = rig.history(&sub(&session, 1)).await;
-    assert!(history.contains(r#"{"text":"Grüße"}"#) && history.contains(r#"{"text":"second"}"#));
-    let history = rig.history(&sub(&session.user(), 4)).await;
-    for part in ["did one", r#"{"user":"delivered"}"#, "outcome unknown"] {
-        assert_eq!(history.matches(part).count(), 1, "{part} in {history}");
-    }
-    assert_eq!(rig.effects(), [""; 0]);
+    for rig in SAMPLES.map(rig_with) {
+        let session = rig.open("sample").await;
+        let history = rig.history(&sub(&session, 1)).await;
+        assert!(
+            history.contains(r#"{"text":"Grüße"}"#) && history.contains(r#"{"text":"second"}"#)
+        );
+        let history = rig.history(&sub(&session.user(), 4)).await;
+        for part in ["did one", r#"{"user":"delivered"}"#, "outcome unknown"] {
+            assert_eq!(history.matches(part).count(), 1, "{part} in {history}");
+        }
+        assert_eq!(rig.effects(), [""; 0]);
 
-    let snapshot = &json_lines(rig.storage.join("snapshot.json"))[0];
-    session
-        .restore(Snapshot::from_json(snapshot).unwrap())
-        .await
-        .unwrap();
-    let history = rig.history(&sub(&session, 1)).await;
-    assert!(
-        history.contains("Grüße") && !history.contains("second"),
-        "{history}"
-    );
+        let snapshot = &json_lines(rig.storage.join("snapshot.json"))[0];
+        session
+            .restore(Snapshot::from_json(snapshot).unwrap())
+            .await
+            .unwrap();
+        let history = rig.history(&sub(&session, 1)).await;
+        assert!(
+            history.contains("Grüße") && !history.contains("second"),
+            "{history}"
+        );
+    }
 }
 
 #[tokio::test]
 async fn the_journal_cut_at_every_byte_opens_as_of_its_last_whole_line() {
-    let rig = rig_with_sample();
+    let rig = rig_with(SAMPLES[1]);
     let supervisor = rig.start(rig.builder()).await;
     let journal = fs::read(rig.journal("sample")).unwrap();
     let mut expected = Vec::new();

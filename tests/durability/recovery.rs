@@ -496,3 +496,18 @@ async fn a_second_process_is_locked_out_or_waits_until_the_first_dies() {
         "mine"
     );
 }
+
+#[tokio::test]
+async fn a_steer_is_delivered_on_continuing_though_the_user_has_looked() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let subagent = session.spawn(task([Step::hang()])).await.unwrap();
+    rig.until_requests(1).await;
+    subagent.steer(says("steered")).await.unwrap();
+
+    let session = rig.crash_and_reopen(&session).await;
+    sub(&session.user(), 1).join().await.unwrap();
+    session.continue_interrupted().await.unwrap();
+    let report = eventually(sub(&session, 1).join()).await.unwrap();
+    assert_eq!(report.output.as_deref(), Some("steered"));
+}

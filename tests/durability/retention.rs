@@ -360,3 +360,18 @@ async fn restoring_sets_off_a_pass_and_without_limits_the_library_deletes_nothin
     passes_over().await;
     assert_eq!(left([&run, &other]), [false, false]);
 }
+
+#[tokio::test]
+async fn cleanup_does_not_take_worktrees_for_a_session() {
+    let rig = Rig::new();
+    let report = rig.closed_session("s", "done").await;
+    let sample = rig.storage.join(".worktrees/kept/sample");
+    copy(folder(&report), &sample);
+    age(&rig.storage, 2);
+    let retention = Retention {
+        max_age: Some(DAY),
+        max_bytes: Some(1),
+    };
+    assert_eq!(rig.archive().prune(retention).runs, 1);
+    assert!(sample.join("meta.json").exists());
+}

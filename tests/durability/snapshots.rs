@@ -198,3 +198,19 @@ async fn a_snapshot_carries_a_conversation_from_one_no_session_process_to_anothe
     assert_eq!(world.model.log().requests[1].messages.len(), 3);
     assert!(!world.storage.exists());
 }
+
+#[tokio::test]
+async fn without_an_archive_a_snapshot_holds_the_whole_output_of_active_work() {
+    let rig = Rig::new();
+    let session = rig.in_memory().await;
+    let stuck = Step::text(long_text()).and_call("act", json!({"name": "stuck"}));
+    let subagent = session.spawn(task([stuck])).await.unwrap();
+    until(|| !rig.effects().is_empty()).await;
+
+    let other = rig.in_memory().await;
+    other.restore(stored(&session).await).await.unwrap();
+    assert_eq!(
+        other.subagent(subagent.id()).output().await,
+        Ok(Some(long_text()))
+    );
+}

@@ -413,6 +413,7 @@ async fn a_typed_result_is_valid_after_at_most_two_corrections() {
         .run(answers("```json\n{\"late\": true}\n```"))
         .await
         .unwrap();
+    assert_completed(&report, r#"{"late": true}"#);
     assert_eq!(report.value(), Ok(Verdicts { late: true }));
     let last = model.log().requests.pop().unwrap();
     assert!(
@@ -588,4 +589,62 @@ async fn the_changes_of_one_turn_land_in_call_order_also_around_a_denied_one() {
         std::fs::read_to_string(workspace.path().join("a")).unwrap(),
         "3"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_known_key_gives_its_subagent_even_if_the_task_could_not_start_again() {
+    let (_supervisor, session) = open(builder(&ScriptedModel::new())).await;
+    let first = session.spawn(task([]).key("k")).await.unwrap();
+    let again = session.spawn(Task::new("gone", "Again.").key("k")).await;
+    assert_eq!(again.unwrap().id(), first.id());
+    let other = session
+        .spawn(Task::new("gone", "Again.").key("other"))
+        .await;
+    assert_eq!(other.unwrap_err().code, Code::UnknownAgent);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_main_agent_keeps_its_model_until_a_prompt_names_another() {
+    let model = ScriptedModel::new();
+    let (_supervisor, session) = open(builder(&model).model(model.named("cheap/model"))).await;
+    for (task, expected) in [
+        (Task::main("One.").model("cheap/model"), "cheap/model"),
+        (Task::main("Two."), "cheap/model"),
+        (
+            Task::main("Three.").model("scripted/model"),
+            "scripted/model",
+        ),
+    ] {
+        let report = session.prompt(task).await.unwrap().join().await.unwrap();
+        assert_eq!(&*report.setup.model, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
+    let write = tool_fn("write", "Writes.", |_, _: serde_json::Value| async {
+        Ok("written")
+    });
+    let workspace = tempfile::tempdir().unwrap();
+    let builder = builder(&ScriptedModel::new())
+        .workspace(workspace.path())
+        .tool(write);
+    let (_supervisor, session) = open(builder.policy(|_, action| async move {
+        match action {
+            Action::Tool { arguments, .. } if arguments == "{}" => Verdict::Ask("First?".into()),
+            _ => Verdict::Allow,
+        }
+    }))
+    .await;
+    let mut approvals = session.approvals();
+    let both = call("write").and_call("write", json!({"second": true}));
+    let subagent = session
+        .spawn(task([both, Step::text("$RESULT")]))
+        .await
+        .unwrap();
+    let first = approvals.recv().await.unwrap();
+    tokio::time::sleep(Duration::from_secs(3600)).await;
+    assert_eq!(subagent.info().await.unwrap().phase, Phase::Waiting);
+    first.answer(true);
+    assert_completed(&subagent.join().await.unwrap(), "written");
 }

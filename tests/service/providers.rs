@@ -369,3 +369,25 @@ async fn a_parent_of_very_many_is_told_of_its_active_children_in_a_few_lines() {
         "{roster}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_waited_out_a_pause_is_not_sent_on_a_spent_budget() {
+    let model = ScriptedModel::with(|scene| {
+        let after = |seconds, step: Step| step.after(Duration::from_secs(seconds));
+        match (scene.user_messages().next().unwrap(), scene.messages.len()) {
+            ("pause", _) => after(1, Step::text("").always(Fault::RateLimit(60))),
+            ("wait", _) => after(2, call("none")),
+            ("spend", _) => after(3, Step::text("word ".repeat(20_000))),
+            (_, 1) => Step::spawn(["pause", "wait", "spend"].map(|prompt| ("any", prompt))),
+            _ => Step::join(),
+        }
+    });
+    let limits = Limits {
+        max_tokens: Some(20_000),
+        ..Limits::default()
+    };
+    let (_supervisor, session) = open(builder(&model).limits(limits)).await;
+    let report = session.run(Task::new("any", "lead")).await.unwrap();
+    assert_ended(&report, Reason::Budget, "maxTokens");
+    assert_eq!(model.log().requests.len(), 2 + 3);
+}

@@ -328,3 +328,15 @@ fn on_the_paused_clock_a_seed_replays_exactly() {
     assert_eq!(run(1000), run(1000));
     assert_ne!(run(1000).digest, run(2000).digest);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_in_the_last_turn_does_not_cost_that_turn() {
+    let (_supervisor, session) = open(builder(&ScriptedModel::new())).await;
+    let only_turn = task([Step::text("made it").once(Fault::Panic)]).max_turns(1);
+    let report = session.run(only_turn).await.unwrap();
+    assert_completed(&report, "made it");
+    assert_eq!(
+        (report.activity.model_turns, report.activity.restarts),
+        (1, 1)
+    );
+}

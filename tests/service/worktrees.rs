@@ -1,6 +1,6 @@
 //! Subagents that work in git worktrees of their own.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, os::unix::fs::MetadataExt, path::Path, process::Command};
 
 use tempfile::TempDir;
 
@@ -98,4 +98,25 @@ async fn without_a_repository_the_start_up_fails_and_says_so() {
         Reason::Startup,
         "git repository",
     );
+}
+
+#[tokio::test]
+async fn a_worktree_reaches_no_further_than_the_workspace_does_and_is_private() {
+    let (scratch, supervisor, _session) = isolated(true).await;
+    let workspace = scratch.path().join("project/public");
+    fs::create_dir(&workspace).unwrap();
+    let session = supervisor.new_session().workspace(workspace).await.unwrap();
+    let steps = [
+        write("inside.txt"),
+        write("../outside.txt"),
+        Step::text("$RESULT"),
+    ];
+    let report = session
+        .run(Task::new("apart", script(steps)))
+        .await
+        .unwrap();
+    assert!(report.output.unwrap().contains("leads outside"));
+    let worktree = report.info.worktree.unwrap().path;
+    assert!(worktree.join("public/inside.txt").exists() && !worktree.join("outside.txt").exists());
+    assert_eq!(fs::metadata(worktree).unwrap().mode() & 0o077, 0);
 }

@@ -154,11 +154,9 @@ async fn hold<P: Peer>(
     concurrency: usize,
 ) -> Result<Value> {
     let (prompt, process) = (prompt(json!([{"hang": true}])), peer.process());
-    let (rss_before, begun, cpu_before) = (
-        process.status_kb("VmRSS:"),
-        Instant::now(),
-        process.cpu_ms(),
-    );
+    let rss_before = process.status_kb("VmRSS:");
+    let begun = Instant::now();
+    let cpu_before = process.cpu_ms();
     let slots = Arc::new(Semaphore::new(concurrency));
     let mut tasks = JoinSet::new();
     for _ in 0..n {
@@ -218,13 +216,11 @@ pub struct Process(pub u32);
 impl Process {
     /// User plus system time of all its threads.
     pub fn cpu_ms(self) -> f64 {
-        let (mut clock, mut time) = (
-            0,
-            libc::timespec {
-                tv_sec: 0,
-                tv_nsec: 0,
-            },
-        );
+        let mut clock = 0;
+        let mut time = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
         // SAFETY: `clock` and `time` are valid for the calls to write to.
         let failed = unsafe {
             libc::clock_getcpuclockid(self.0 as libc::pid_t, &mut clock)

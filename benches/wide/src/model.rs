@@ -8,6 +8,9 @@ use subagent::{
 
 use crate::Result;
 
+/// With line ends and quotes, which JSON has to escape.
+const PROSE: &str = "- `src/retry.rs` sets the \"backoff\" of each request, and doubles it.\n";
+
 /// `say N` answers with N bytes; `call TOOL JSON` calls a tool and answers with its result;
 /// `tree A B…` has A children, each with B children, and so on.
 struct Obedient(ModelInfo);
@@ -40,7 +43,7 @@ impl Model for Obedient {
             request.messages.len(),
             request.messages.last().map(|last| &**last),
         ) {
-            ("say", Ok(bytes), ..) => Part::Text("x".repeat(bytes)),
+            ("say", Ok(bytes), ..) => Part::Text(PROSE.chars().cycle().take(bytes).collect()),
             ("call", _, _, Some(Message::Results(results))) => {
                 Part::Text(results[0].content.clone())
             }

@@ -28,10 +28,8 @@ pub async fn round_trips(n: usize) -> Result<Figures> {
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()?;
-        let (mut stdin, mut lines) = (
-            child.stdin.take().ok_or("no stdin")?,
-            BufReader::new(child.stdout.take().ok_or("no stdout")?).lines(),
-        );
+        let mut stdin = child.stdin.take().ok_or("no stdin")?;
+        let mut lines = BufReader::new(child.stdout.take().ok_or("no stdout")?).lines();
         let mut ask = |id: usize, method: &str, params: Value| -> Result<()> {
             stdin.write_all(
                 format!(

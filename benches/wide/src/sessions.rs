@@ -37,7 +37,7 @@ async fn run_one(session: &Session) -> Result<()> {
 
 /// A session of `n` ended subagents with 20 KB of output each, and every action on it.
 pub async fn records(n: usize) -> Result<Figures> {
-    let (_storage, supervisor) = start().await?;
+    let (storage, supervisor) = start().await?;
     let (session, before) = (supervisor.session("large").await?, heap_kb());
     many(n, |_| async {
         completed(
@@ -54,6 +54,17 @@ pub async fn records(n: usize) -> Result<Figures> {
         "heap per ended subagent, KB",
         (heap_kb() - before) / n as f64,
     )];
+    // A copy of the journal is what a kill would leave: closing compacts it.
+    let copy = storage.path().join("killed");
+    fs::create_dir(&copy)?;
+    fs::copy(
+        storage.path().join("large/journal.jsonl"),
+        copy.join("journal.jsonl"),
+    )?;
+    figures.push((
+        "open after a kill, ms",
+        timed(supervisor.session("killed")).await?.0,
+    ));
     let (mut session, mut opens) = (session, Vec::new());
     for _ in 0..5 {
         session.close().await;
@@ -62,7 +73,10 @@ pub async fn records(n: usize) -> Result<Figures> {
         opens.push(open);
     }
     figures.extend([
-        ("first open, ms", opens[0]),
+        (
+            "slowest open, ms",
+            opens.iter().copied().fold(0.0, f64::max),
+        ),
         ("median open, ms", median(opens)),
     ]);
 

@@ -49,10 +49,8 @@ async fn shell(workspace: &Path, command: &str) -> Result<f64> {
 
 /// A command that prints `megabytes`.
 pub async fn bash(megabytes: usize) -> Result<Figures> {
-    let (workspace, command) = (
-        tempfile::tempdir()?,
-        format!("yes a line of output | head -c {megabytes}000000"),
-    );
+    let workspace = tempfile::tempdir()?;
+    let command = format!("yes a line of output | head -c {megabytes}000000");
     Ok(vec![
         (
             "`bash`, ms",

@@ -3,7 +3,7 @@
 
 use std::{io::ErrorKind, sync::Arc};
 
-use super::Client;
+use super::{Client, join::until_ended};
 use crate::{
     actors::{
         plan::Planner,
@@ -11,7 +11,7 @@ use crate::{
     },
     config::{self, Definitions},
     protocol::{
-        Access, Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript,
+        Access, Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript, WaitFor,
         check_prompt,
     },
     store::run,
@@ -77,7 +77,7 @@ impl Client {
     }
 
     pub async fn spawn(&self, mut task: Task) -> Result<Seen> {
-        let (caller, work) = (self.caller, self.plan(None, &mut task).await?);
+        let (caller, work) = (self.caller, self.plan(None, &mut task).await);
         self.session
             .change(move |state| state.spawn(caller, task, work))
             .await
@@ -85,12 +85,12 @@ impl Client {
 
     /// A spawn and the first half of a join, in one step, so that nobody can remove it in between.
     pub async fn spawn_and_wait(&self, mut task: Task) -> Result<Vec<Result<Seen>>> {
-        let (caller, work) = (self.caller, self.plan(None, &mut task).await?);
-        let bound = self.session.change(move |state| {
+        let (caller, work) = (self.caller, self.plan(None, &mut task).await);
+        let joining = self.session.change(move |state| {
             let id = state.spawn(caller, task, work)?.record.id;
-            Ok(state.bind(caller, id, Access::Own))
+            Ok(state.join(caller, &[id], Access::Own, WaitFor::All))
         });
-        self.until_ended(vec![bound.await?]).await
+        until_ended(joining.await?).await
     }
 
     pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {
@@ -106,24 +106,38 @@ impl Client {
             .await
     }
 
-    /// Gives the main agent a prompt. Its history goes on, with the agent and model of `task`.
+    /// Gives the main agent a prompt. Its history goes on, and so do its agent, model and thinking
+    /// level unless `task` names others.
     pub async fn prompt_main(&self, mut task: Task) -> Result<Seen> {
         let last = self
             .session
             .peek(|state| Ok(state.tree.get(SubagentId::MAIN).cloned()))
             .await?;
+        let setup = last.as_ref().map(|last| &last.setup);
         if task.agent.is_empty() {
-            task.agent = last
-                .as_ref()
-                .map_or("main", |last| &last.setup.agent)
-                .into();
+            task.agent = setup.map_or("main", |setup| &setup.agent).into();
+        }
+        if let Some(setup) = setup.filter(|setup| *setup.agent == task.agent) {
+            let is_there = self
+                .session
+                .env
+                .options
+                .models
+                .resolve(&setup.model)
+                .is_ok();
+            task.model = task.model.or(is_there.then(|| setup.model.to_string()));
+            task.thinking = task.thinking.or(setup.thinking);
         }
         let main = (task.agent == "main").then(config::main_agent);
         let (caller, mut work) = (self.caller, self.plan(main.as_ref(), &mut task).await?);
         if let Some(last) = last.filter(|last| last.latest.has_ended()) {
-            let transcript = match last.history.exists() {
-                true => self.history(&last).await?,
-                false => Transcript::default(),
+            let transcript = if last.history.exists() {
+                self.history(&last).await?
+            } else if last.has_begun() {
+                let message = "the history of the main agent is gone: start a new session";
+                return Err(Code::NotResumable.with(message));
+            } else {
+                Transcript::default()
             };
             work.history = Some((transcript, last));
         }
@@ -152,17 +166,12 @@ impl Client {
                 let begun = works
                     .into_iter()
                     .map(|(id, work)| state.carry_on(caller, id, work?));
-                Ok(begun
-                    .filter(|begun| {
-                        !matches!(
-                            begun,
-                            Err(Error {
-                                code: Code::NotRunning,
-                                ..
-                            })
-                        )
-                    })
-                    .collect())
+                let parent_moved_on = |begun: &Result<Seen>| {
+                    begun
+                        .as_ref()
+                        .is_err_and(|error| error.code == Code::NotRunning)
+                };
+                Ok(begun.filter(|begun| !parent_moved_on(begun)).collect())
             })
             .await
     }

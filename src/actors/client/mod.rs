@@ -2,6 +2,7 @@
 
 mod begin;
 mod join;
+mod output;
 
 use std::sync::Arc;
 

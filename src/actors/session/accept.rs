@@ -34,11 +34,12 @@ pub struct Work {
 }
 
 impl State {
-    pub fn spawn(&mut self, caller: Caller, task: Task, work: Work) -> Result<Seen> {
+    /// A known key gives its subagent, even if the task could not be planned again.
+    pub fn spawn(&mut self, caller: Caller, task: Task, work: Result<Work>) -> Result<Seen> {
         if let Some(id) = task.key.as_deref().and_then(|key| self.tree.keyed(key)) {
             return self.look(caller, id);
         }
-        self.accept(caller, work, |state, first| {
+        self.accept(caller, work?, |state, first| {
             let new = NewSubagent {
                 label: task.label.as_deref().unwrap_or(&task.agent),
                 key: task.key.as_deref(),
@@ -91,10 +92,8 @@ impl State {
         if before.as_ref().is_some_and(is_stale) {
             return Err(Code::Busy.with("it changed while its history was read: try again"));
         }
-        let (me, prompt) = (
-            self.me.clone(),
-            work.prompt.as_deref().unwrap_or(notes::CONTINUE),
-        );
+        let me = self.me.clone();
+        let prompt = work.prompt.as_deref().unwrap_or(notes::CONTINUE);
         let followup = Followup {
             session: &me.env.id,
             run: Uuid::now_v7(),

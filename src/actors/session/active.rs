@@ -1,20 +1,19 @@
 //! What a session holds for a generation while that is active.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
 
 use ractor::ActorRef;
-use tokio::{sync::oneshot, time::Instant};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::Seen;
+use super::join::Joiner;
 use crate::{
     actors::{job::Job, semaphore::Slot, subagent},
-    protocol::{RunId, SubagentId, Transcript},
+    protocol::{RunId, Timestamp, Transcript},
 };
 
 pub struct Active {
@@ -22,17 +21,18 @@ pub struct Active {
     /// The latest incarnation of its actor that has reported.
     pub actor: Option<ActorRef<subagent::Message>>,
     pub slot: Option<Slot>,
-    pub deadline: Option<AbortOnDropHandle<()>>,
+    /// When its working time is up, while its clock runs.
+    pub deadline: Option<Timestamp>,
     pub task: Arc<str>,
     pub transcript: Transcript,
     pub output: Option<Arc<str>>,
     pub course: Course,
     /// The calls of the current turn that do nothing but wait.
-    pub waits: BTreeMap<u32, Wait>,
+    pub waits: BTreeSet<u32>,
     /// What each call's result will show the model, to be recorded along with that result.
     pub shown: Vec<(u32, Shown)>,
     pub last_tools: VecDeque<String>,
-    pub joiners: Vec<oneshot::Sender<Seen>>,
+    pub joiners: Vec<Joiner>,
     pub stop: Option<Stop>,
     pub archive_failure: Option<String>,
     /// The runs that its record needed before this generation.
@@ -46,6 +46,8 @@ pub struct Course {
     pub backoff: Duration,
     /// The model may have lost track of its children, so its next turn lists them.
     pub recap: bool,
+    /// A turn has begun and has no reply yet. After a crash it is asked again, not counted again.
+    pub asking: bool,
     /// The last reply was a final answer.
     pub answered: bool,
     /// What is wrong with that answer.
@@ -53,14 +55,6 @@ pub struct Course {
     pub invalid_answers: u32,
     /// How many tool calls its replies have asked for.
     pub calls: u32,
-}
-
-pub enum Wait {
-    Approval,
-    Children {
-        open: BTreeSet<SubagentId>,
-        any: bool,
-    },
 }
 
 pub enum Shown {
@@ -98,14 +92,6 @@ impl Active {
     /// Whether it has unfinished calls, and all of them only wait.
     pub fn only_waits(&self) -> bool {
         !self.waits.is_empty() && self.waits.len() == self.transcript.open_calls().count()
-    }
-
-    /// Forgets each join that the end of `child` has made ready.
-    pub fn child_ended(&mut self, child: SubagentId) {
-        self.waits.retain(|_, wait| match wait {
-            Wait::Approval => true,
-            Wait::Children { open, any } => !(open.remove(&child) && (*any || open.is_empty())),
-        });
     }
 }
 

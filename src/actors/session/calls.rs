@@ -1,22 +1,12 @@
 //! The steps that callers take on subagents that exist.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use tokio::sync::oneshot;
-
-use super::{
-    State,
-    active::{Shown, Wait},
-    handle::Reply,
-};
+use super::{State, active::Shown, handle::Reply};
 use crate::{
-    actors::{Delta, Feed, Subscription, job::Job},
+    actors::{Delta, Feed, Subscription},
     protocol::{
-        Access, Caller, History, Inspection, Record, Result, RunId, SubagentId, Transcript,
-        WaitFor, text,
+        Access, Caller, History, Inspection, Record, Result, RunId, SubagentId, Transcript, text,
     },
 };
 
@@ -27,12 +17,6 @@ pub struct Seen {
     pub depth: usize,
     /// The whole output, where that is in memory.
     pub output: Option<Arc<str>>,
-}
-
-/// One generation, and the way to hear of its end if it is active.
-pub struct Bound {
-    pub seen: Seen,
-    pub end: Option<oneshot::Receiver<Seen>>,
 }
 
 impl State {
@@ -93,71 +77,20 @@ impl State {
         Ok((seen, removed.iter().map(|record| record.id).collect()))
     }
 
-    /// Binds to the latest generation of `id`.
-    pub fn bind(&mut self, caller: Caller, id: SubagentId, access: Access) -> Result<Bound> {
-        let seen = self.seen(self.tree.find(caller, id, access)?);
-        let end = self.active.get_mut(&id).map(|active| {
-            let (joiner, end) = oneshot::channel();
-            active.joiners.retain(|joiner| !joiner.is_closed());
-            active.joiners.push(joiner);
-            end
-        });
-        Ok(Bound { seen, end })
-    }
-
-    /// A tool call of `job` is about to wait for `bound`, which may free its slot.
-    pub fn awaits_children(
+    /// Sets the caller's receipts on `ended`, and replies whether the journal holds them.
+    pub fn collect(
         &mut self,
-        job: &Job,
-        call: u32,
-        bound: &[Result<Bound>],
-        wait_for: WaitFor,
+        caller: Caller,
+        call: Option<u32>,
+        ended: Vec<RunId>,
+        reply: Reply<bool>,
     ) {
-        let (ended, open): (Vec<_>, Vec<_>) = bound
-            .iter()
-            .flatten()
-            .partition(|bound| bound.end.is_none());
-        let any = wait_for == WaitFor::Any;
-        let steered = self
-            .tree
-            .get(job.id())
-            .is_some_and(|own| !own.latest.steers.is_empty());
-        if self.is_active(job) && !steered && !open.is_empty() && (ended.is_empty() || !any) {
-            let open: BTreeSet<_> = open.iter().map(|bound| bound.seen.record.id).collect();
-            self.active(job.id())
-                .waits
-                .insert(call, Wait::Children { open, any });
-            self.rebalance(job.id());
+        for run in ended {
+            self.show(caller, call, Shown::Result(run));
         }
-    }
-
-    /// Sets the caller's receipts on those of `seen` that have ended, and brings the others up to
-    /// date as far as they are still active.
-    pub fn collect(&mut self, caller: Caller, call: Option<u32>, seen: &mut Seen) {
-        let run = seen.record.latest.run.clone();
-        let has_ended = seen.record.latest.has_ended();
-        if has_ended {
-            self.show(caller, call, Shown::Result(run.clone()));
-        }
-        let current = self.tree.get(run.subagent);
-        if let Some(current) =
-            current.filter(|r| r.latest.run == run && r.latest.has_ended() == has_ended)
-        {
-            seen.record = current.clone();
-        }
-        if has_ended && !seen.record.latest.receipts.contains(&caller.party) {
-            Arc::make_mut(&mut seen.record)
-                .latest
-                .receipts
-                .push(caller.party);
-        }
-    }
-
-    /// Replies with `value` once this step is written, or with `None` if the journal fails.
-    pub fn reply_if_written<T: Send + 'static>(&mut self, reply: Reply<Option<T>>, value: T) {
         self.after_write(move |state, written| {
-            let value = written.is_ok().then_some(value);
-            reply.send(state.outbox.may_show(written).map(|()| value));
+            let is_written = written.is_ok();
+            reply.send(state.outbox.may_show(written).map(|()| is_written));
         });
     }
 

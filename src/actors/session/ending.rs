@@ -19,9 +19,9 @@ const MAX_INLINE_BYTES: usize = 2_000_000;
 impl State {
     pub(super) fn begin_stop(&mut self, id: SubagentId) {
         self.in_turn.remove(&id);
+        self.watch_deadline(id);
         let (active, grace_until) = (self.active(id), Instant::now() + GRACE);
         active.job.cancel.cancel();
-        active.deadline = None;
         active.slot.take_if(|slot| slot.pending().is_some());
         active.stop = Some(Stop::Asked { grace_until });
         active.send(Message::Stop { grace_until });
@@ -150,12 +150,9 @@ impl State {
             output: active.output.take(),
             ..self.seen(&record)
         };
-        for joiner in active.joiners.drain(..) {
-            let _ = joiner.send(seen.clone());
-        }
         // The parent claims its slot before this one is free, and so goes ahead of new work.
-        if let Some(above) = self.active.get_mut(&parent) {
-            above.child_ended(id);
+        self.tell_joiners(&active.joiners, &seen);
+        if let Some(above) = self.active.get(&parent) {
             above.job.signals.change(|flags| flags.children_ended += 1);
             self.rebalance(parent);
         }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::{State, Step, turns::Gate};
+use super::{State, Step, slots::Gate};
 use crate::{
     actors::{
         Approval, Approvals, Delta, Feed, Subscription,
@@ -99,8 +99,8 @@ impl SessionRef {
         calls: &Arc<Semaphore>,
         step: impl FnOnce(&mut State, Reply<T>) + Send + 'static,
     ) -> Result<T> {
-        let (_permit, (caller, replied)) =
-            (calls.clone().acquire_owned().await.ok(), oneshot::channel());
+        let _permit = calls.clone().acquire_owned().await.ok();
+        let (caller, replied) = oneshot::channel();
         self.tell(move |state| step(state, Reply { caller, _permit }));
         replied.await.map_err(|_| self.closed())?
     }

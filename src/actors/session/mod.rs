@@ -6,19 +6,24 @@
 mod accept;
 mod active;
 mod calls;
+mod deadlines;
 mod ending;
 mod handle;
+mod join;
 mod outbox;
+mod slots;
 mod state;
+mod tool_calls;
 mod turns;
 mod whole;
 
 use std::time::Duration;
 
 pub use accept::Work;
-pub use calls::{Bound, Seen};
+pub use calls::Seen;
 pub use ending::GRACE;
 pub use handle::SessionRef;
+pub use join::{Joining, Waited};
 use ractor::{Actor, ActorRef, SupervisionEvent};
 pub use state::{Opening, State};
 use tokio::time::Instant;

@@ -15,6 +15,8 @@ use tracing::Span;
 use super::{
     SessionRef, Step,
     active::Active,
+    deadlines::Deadlines,
+    join::Joins,
     outbox::{Outbox, Waiter},
     whole::Mode,
 };
@@ -56,6 +58,8 @@ pub struct State {
     pub(super) active: BTreeMap<SubagentId, Box<Active>>,
     /// Those between the beginning of a turn and its end, whom a drain waits for.
     pub(super) in_turn: BTreeSet<SubagentId>,
+    pub(super) joins: Joins,
+    pub(super) deadlines: Deadlines,
     pub(super) lane: Arc<Lane>,
     pub(super) children: Children,
     /// Top-level generations whose actors the handler is to start.
@@ -98,6 +102,8 @@ impl State {
             now: 0,
             active: BTreeMap::new(),
             in_turn: BTreeSet::new(),
+            joins: Joins::default(),
+            deadlines: Deadlines::default(),
             lane: me.env.shared.slots.lane(limits.max_concurrent_subagents),
             children: Children::default(),
             to_start: Vec::new(),
@@ -162,10 +168,8 @@ impl State {
         delay: Duration,
         step: impl FnOnce(&mut Self) + Send + 'static,
     ) -> AbortOnDropHandle<()> {
-        let (me, due) = (
-            self.me.clone(),
-            super::later(tokio::time::Instant::now(), delay),
-        );
+        let me = self.me.clone();
+        let due = super::later(tokio::time::Instant::now(), delay);
         AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::time::sleep_until(due).await;
             me.tell(step);
@@ -233,35 +237,9 @@ impl State {
                     .map_or(0, |record| record.latest.live.steers_accepted);
                 active.send(Message::Steer(steers));
             }
-            EventKind::Working => self.watch_deadline(id),
-            EventKind::Waiting => active.deadline = None,
+            EventKind::Working | EventKind::Waiting => self.watch_deadline(id),
             EventKind::Ending { .. } => self.begin_stop(id),
             _ => {}
-        }
-    }
-
-    /// Ends a generation whose working time is up, or looks again when it will be.
-    fn watch_deadline(&mut self, id: SubagentId) {
-        let working = self
-            .tree
-            .get(id)
-            .filter(|r| r.latest.goes_on() && r.latest.live.working_since.is_some());
-        let Some((record, timeout_ms)) =
-            working.and_then(|r| Some((r, r.timeout_ms(&self.limits)?)))
-        else {
-            return;
-        };
-        match timeout_ms.saturating_sub(record.latest.worked_ms(self.now)) {
-            0 => {
-                let failure = format!("it used up its {timeout_ms} ms of working time");
-                self.rules().end(id, Reason::Deadline.because(failure));
-            }
-            left => {
-                let timer = self.after(Duration::from_millis(left), move |state| {
-                    state.watch_deadline(id)
-                });
-                self.active(id).deadline = Some(timer);
-            }
         }
     }
 

@@ -1,64 +1,19 @@
-//! The steps that a generation's actor, turn task and tool calls take.
+//! The steps that a generation's actor and turn task take.
 
 use std::{mem::take, sync::Arc, time::Duration};
 
 use ractor::ActorRef;
-use tokio::sync::oneshot;
 
-use super::{
-    State,
-    active::{Shown, Stop, Wait},
-};
+use super::{State, active::Stop, slots::Gate};
 use crate::{
-    actors::{
-        job::Job,
-        semaphore::{Granted, Priority},
-        signals::Flags,
-        subagent,
-    },
+    actors::{job::Job, signals::Flags, subagent},
     protocol::{
-        AtAnswer, Caller, Entry, EventKind, Message, Part, Reason, SubagentId, ToolResult, Usage,
-        Worktree, notes, text,
+        AtAnswer, Entry, EventKind, Message, Part, Reason, SubagentId, Usage, Worktree, notes,
     },
 };
 
 /// How many answers that do not match the output schema end a generation.
 const MAX_INVALID_ANSWERS: u32 = 3;
-const LAST_TOOLS: usize = 5;
-
-/// The reply to a step that starts work.
-pub enum Gate<T> {
-    Go(T),
-    /// Go, once what this step recorded is in the archive.
-    GoWhenWritten(T),
-    /// Ask again when the slot is granted.
-    NoSlot(Granted),
-    Stop,
-}
-
-impl<T: Send + 'static> Gate<T> {
-    pub(super) fn send(
-        self,
-        state: &mut State,
-        job: &Job,
-        reply: oneshot::Sender<Result<T, Granted>>,
-    ) {
-        match self {
-            Self::Go(value) => drop(reply.send(Ok(value))),
-            Self::NoSlot(granted) => drop(reply.send(Err(granted))),
-            Self::GoWhenWritten(value) => {
-                let cancel = job.cancel.clone();
-                state.after_write(move |_, written| {
-                    // A failed write has ended the generation.
-                    if written.is_ok() && !cancel.is_cancelled() {
-                        drop(reply.send(Ok(value)));
-                    }
-                });
-            }
-            Self::Stop => {}
-        }
-    }
-}
 
 /// What a model request is made from.
 pub struct Turn {
@@ -73,6 +28,7 @@ pub struct Turn {
 }
 
 /// What kind of reply a model gave.
+#[derive(Clone)]
 pub enum Replied {
     Calls,
     Answer { mistakes: Option<String> },
@@ -135,73 +91,10 @@ impl State {
         Some((take(&mut active.course.backoff), active.course.answered))
     }
 
-    pub(super) fn close_calls(&mut self, id: SubagentId) {
-        for entry in self.active(id).transcript.unknown_outcomes() {
-            self.append(id, entry, false);
-        }
-    }
-
-    /// Lets a generation start up or begin a turn, once it has a slot and unless the session drains.
-    pub fn admit(&mut self, job: &Job) -> Gate<()> {
-        let id = job.id();
-        self.in_turn.remove(&id);
-        if self.mode.is_draining() {
-            self.rebalance(id);
-            return Gate::Stop;
-        }
-        self.work(id).map_or(Gate::Go(()), Gate::NoSlot)
-    }
-
     pub fn isolated(&mut self, job: &Job, worktree: Option<Worktree>) {
         let worktree = worktree.map(Box::new);
         self.rules()
             .emit(job.id(), EventKind::Worktree { worktree });
-    }
-
-    /// Starts the clock of one that has its slot, or gives what it has to wait for.
-    fn work(&mut self, id: SubagentId) -> Option<Granted> {
-        let pending = self.claim(id);
-        if pending.is_none() {
-            self.rules().set_working(id, true);
-        }
-        pending
-    }
-
-    fn claim(&mut self, id: SubagentId) -> Option<Granted> {
-        let slot = &mut self
-            .active
-            .get_mut(&id)
-            .filter(|_| id != SubagentId::MAIN)?
-            .slot;
-        slot.get_or_insert_with(|| self.lane.claim(Priority::Returning))
-            .pending()
-    }
-
-    /// The one rule for slots: a generation claims one unless all that it does is wait.
-    pub(super) fn rebalance(&mut self, id: SubagentId) {
-        let goes_on = self
-            .tree
-            .get(id)
-            .is_some_and(|record| record.latest.goes_on());
-        let Some(active) = self.active.get_mut(&id).filter(|_| goes_on) else {
-            return;
-        };
-        let waits = match active
-            .course
-            .answered
-            .then(|| self.tree.at_answer(id, &self.limits, self.now))
-        {
-            Some(AtAnswer::Finish) => return,
-            Some(next) => next != AtAnswer::AnotherTurn,
-            None => active.only_waits(),
-        };
-        let is_drained = self.mode.is_draining() && !self.in_turn.contains(&id);
-        if waits || is_drained {
-            active.slot = None;
-            self.rules().set_working(id, false);
-        } else {
-            self.claim(id);
-        }
     }
 
     pub fn begin_turn(&mut self, job: &Job) -> Gate<Turn> {
@@ -213,8 +106,10 @@ impl State {
         }
         let course = &mut self.active(id).course;
         let (answered, recap) = (take(&mut course.answered), take(&mut course.recap));
-        let (is_first, upto) = (self.latest(id).turns == 0, self.latest(id).committed);
-        let Some(delivery) = self.rules().begin_turn(id, answered || recap || is_first) else {
+        let again = std::mem::replace(&mut course.asking, true);
+        let idle = answered || recap || self.latest(id).turns == 0;
+        let upto = self.latest(id).committed;
+        let Some(delivery) = self.rules().begin_turn(id, idle, again) else {
             return Gate::Stop;
         };
 
@@ -265,8 +160,13 @@ impl State {
         }
     }
 
-    pub fn count_request(&mut self, job: &Job) -> Option<()> {
-        self.rules().request(job.id(), false).then_some(())
+    /// Lets a request go out if there is budget for it, and counts it unless it is `counted`.
+    pub fn clear_request(&mut self, job: &Job, counted: bool) -> Option<()> {
+        let cleared = match counted {
+            true => self.rules().has_budget(job.id(), 1),
+            false => self.rules().request(job.id(), false),
+        };
+        cleared.then_some(())
     }
 
     pub fn used(&mut self, job: &Job, usage: Usage) {
@@ -302,6 +202,7 @@ impl State {
             self.append(id, Entry::Message(reply), false);
         }
         let course = &mut self.active(id).course;
+        course.asking = false;
         match kind {
             Replied::Calls => course.calls += calls,
             Replied::Answer { mistakes } => (course.answered, course.mistakes) = (true, mistakes),
@@ -358,78 +259,5 @@ impl State {
             false,
         );
         Some(AfterAnswer::AnotherTurn)
-    }
-
-    pub fn awaits_approval(&mut self, job: &Job, call: u32) {
-        self.active(job.id()).waits.insert(call, Wait::Approval);
-        self.rebalance(job.id());
-    }
-
-    pub fn start_tool(
-        &mut self,
-        job: &Job,
-        call: u32,
-        call_id: String,
-        tool: Arc<str>,
-        arguments: Arc<str>,
-    ) -> Gate<()> {
-        let id = job.id();
-        self.active(id).waits.remove(&call);
-        if let Some(granted) = self.work(id) {
-            return Gate::NoSlot(granted);
-        }
-        let last_tools = &mut self.active(id).last_tools;
-        if last_tools.len() == LAST_TOOLS {
-            last_tools.pop_front();
-        }
-        last_tools.push_back(format!("{tool} {arguments}"));
-        self.append(
-            id,
-            Entry::ToolStart {
-                call_id,
-                tool: tool.clone(),
-            },
-            false,
-        );
-        self.rules().emit(
-            id,
-            EventKind::ToolStarted {
-                call,
-                tool,
-                arguments,
-            },
-        );
-        Gate::GoWhenWritten(())
-    }
-
-    pub fn tool_finished(&mut self, job: &Job, call: u32, tool: &str, result: ToolResult) {
-        let id = job.id();
-        let active = self.active(id);
-        if active.is_given_up() {
-            return;
-        }
-        active.waits.remove(&call);
-        let shown: Vec<_> = active.shown.extract_if(.., |(by, _)| *by == call).collect();
-        let (tool, is_error) = (text::head(tool, 64).into(), result.is_error);
-        self.rules().emit(
-            id,
-            EventKind::ToolFinished {
-                call,
-                tool,
-                is_error,
-            },
-        );
-        self.append(id, Entry::ToolResult(result), !shown.is_empty());
-        for (_, shown) in shown {
-            self.note_shown(job.caller(), shown);
-        }
-        self.rebalance(id);
-    }
-
-    pub(super) fn note_shown(&mut self, caller: Caller, shown: Shown) {
-        match shown {
-            Shown::Result(run) => self.rules().collect(caller.party, &run),
-            Shown::End(run) => self.rules().make_aware(caller, &run),
-        }
     }
 }

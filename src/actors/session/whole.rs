@@ -7,7 +7,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{SessionRef, State, handle::Reply};
 use crate::{
     actors::Subscription,
-    protocol::{Caller, Code, Event, EventKind, Result, Snapshot, SubagentId},
+    protocol::{Caller, Code, Event, EventKind, InlineRun, Result, Snapshot, SubagentId},
     store::{Lease, run::Seal},
 };
 
@@ -83,6 +83,17 @@ impl State {
     pub fn snapshot(&self) -> Snapshot {
         let mut snapshot = Snapshot::new(self.tree.clone(), self.inline.clone());
         snapshot.tree.workspace = None;
+        // With an archive, the output of an active generation is in its log.
+        for active in self
+            .active
+            .values()
+            .filter(|_| self.me.env.storage().is_none())
+        {
+            let (output, checkpoint) = (active.output.clone(), None);
+            snapshot
+                .inline
+                .insert(active.job.run.run, InlineRun { output, checkpoint });
+        }
         snapshot
     }
 

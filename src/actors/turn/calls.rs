@@ -86,6 +86,11 @@ impl Call {
     async fn run(mut self) -> Option<()> {
         let permitted = self.permit().await;
         if let Some(earlier) = self.after.take() {
+            // The earlier call may be waiting for an approval, and then so is this one.
+            if self.job.session.env.options.policy.is_some() {
+                let number = self.cx.call();
+                self.job.tell(move |state, job| state.awaits(job, number));
+            }
             let _ = earlier.await;
         }
         let outcome = match permitted {
@@ -133,7 +138,7 @@ impl Call {
             .session
             .approver()
             .ok_or("it needs an approval, and there is nobody to ask")?;
-        job.tell(move |state, job| state.awaits_approval(job, number));
+        job.tell(move |state, job| state.awaits(job, number));
         let (answer, answered) = oneshot::channel();
         let approval = Approval {
             place: job.place.clone(),

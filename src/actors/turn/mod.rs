@@ -63,22 +63,22 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
         let turn = job.with_slot(|state, job| state.begin_turn(job)).await?;
         let first_call = turn.first_call;
         let reply = turns.ask_model(turn).await?;
-        let has_calls = Part::calls_of(&reply.parts).next().is_some();
-        let text = Part::text_of(&reply.parts);
-        let replied = match (reply.truncated, has_calls) {
-            (true, _) => Replied::CutShort,
-            (false, true) => Replied::Calls,
-            (false, false) => Replied::Answer {
-                mistakes: job.plan.mistakes_in(&text),
-            },
+        let mut text = Part::text_of(&reply.parts);
+        let replied = if reply.truncated {
+            Replied::CutShort
+        } else if Part::calls_of(&reply.parts).next().is_some() {
+            Replied::Calls
+        } else {
+            let mistakes = job.plan.check_answer(&mut text);
+            Replied::Answer { mistakes }
         };
         let message = Arc::new(Message::Assistant(reply.parts));
-        let recorded = message.clone();
-        job.tell(move |state, job| state.replied(job, recorded, text, replied));
-        match (reply.truncated, has_calls) {
-            (true, _) => return None,
-            (false, true) => turns.run_calls(&message, first_call).await,
-            (false, false) => after_answer(&job).await?,
+        let (recorded, kind) = (message.clone(), replied.clone());
+        job.tell(move |state, job| state.replied(job, recorded, text, kind));
+        match replied {
+            Replied::CutShort => return None,
+            Replied::Calls => turns.run_calls(&message, first_call).await,
+            Replied::Answer { .. } => after_answer(&job).await?,
         }
     }
 }

@@ -117,8 +117,9 @@ async fn ask(
     let seed = shared.seed ^ (u64::from(job.id().0) << 32) ^ question.messages.len() as u64;
     let mut pauses = pauses(seed);
     loop {
-        shared.cooldowns.wait(model.account, seed).await;
-        if let Some(policy) = &job.session.env.options.policy {
+        let paused = shared.cooldowns.wait(model.account, seed).await;
+        let policy = job.session.env.options.policy.as_ref();
+        if let Some(policy) = policy {
             let action = Action::Request {
                 model: model.name.clone(),
             };
@@ -131,8 +132,11 @@ async fn ask(
                 );
             }
         }
-        if !std::mem::take(&mut counted) {
-            job.ask(|state, job| state.count_request(job)).await?;
+        // Others may have spent the budget while this one waited.
+        let counted = std::mem::take(&mut counted);
+        if !counted || paused || policy.is_some() {
+            job.ask(move |state, job| state.clear_request(job, counted))
+                .await?;
         } else if job.cancel.is_cancelled() {
             return None;
         }

@@ -92,8 +92,10 @@ impl Job {
         // Only the id and the commit are taken from the record, which may come from a snapshot.
         let known = self.isolation.lock().known.clone();
         let id = known.as_ref().map_or(self.run.run, |known| known.id);
-        let home = env.storage().map_or_else(std::env::temp_dir, Into::into);
-        let path = home.join(".worktrees").join(id.to_string());
+        let path = match env.storage() {
+            Some(storage) => storage.join(format!(".worktrees/{id}")),
+            None => std::env::temp_dir().join(format!("subagent-{id}")),
+        };
         let branch = format!("subagent/{}-{:08x}", self.id(), id.as_u128() as u32);
         let open = Worktree::open(
             &site.cwd,
@@ -102,25 +104,21 @@ impl Job {
             known.as_ref().map(|known| &*known.base),
         )?;
 
-        let (path, base, changes) = (
-            open.path.clone(),
-            open.base.clone(),
-            known.and_then(|known| known.changes),
-        );
+        // It may touch the worktree's copy of what it could touch without one, and no more.
+        let writable = site
+            .writable
+            .iter()
+            .filter_map(|folder| open.counterpart(folder));
         let site = Site {
             cwd: open.cwd.clone(),
-            writable: [&path]
-                .into_iter()
-                .chain(&env.allowed_paths)
-                .cloned()
-                .collect(),
+            writable: writable.chain(env.allowed_paths.iter().cloned()).collect(),
         };
         let worktree = protocol::Worktree {
             id,
-            path,
+            path: open.path.clone(),
             branch,
-            base,
-            changes,
+            base: open.base.clone(),
+            changes: known.and_then(|known| known.changes),
         };
         *self.isolation.lock() = Isolation {
             known: Some(worktree.clone()),

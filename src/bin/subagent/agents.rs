@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use serde_json::json;
 use subagent::config::Config;
 
-use crate::{cli::Common, host, show};
+use crate::{cli::Common, setup, show};
 
 pub async fn main(common: &Common, as_json: bool) -> anyhow::Result<ExitCode> {
-    let definitions = Config::load(host::sources(common)?.0)?.current().await;
+    let definitions = Config::load(setup::sources(common)?.0)?.current().await;
     let agents: Vec<_> = definitions.agents.values().collect();
     if as_json {
         show::print_json(&json!({"agents": agents, "problems": definitions.problems}))?;

@@ -8,7 +8,7 @@ use subagent::{Archive, ArchivedSession, Info, Message, Part, Status, SubagentId
 
 use crate::{
     cli::{Common, ShowArgs},
-    host, show,
+    show, variables,
 };
 
 /// How much of each tool result a transcript shows.
@@ -16,7 +16,7 @@ const RESULT_LINES: usize = 12;
 const RESULT_BYTES: usize = 1000;
 
 pub fn sessions(as_json: bool) -> Result<ExitCode> {
-    let storage = host::storage()?;
+    let storage = variables::storage()?;
     let archive = Archive::new(&storage);
     let entries = archive.sessions();
     let width = entries
@@ -38,10 +38,8 @@ pub fn sessions(as_json: bool) -> Result<ExitCode> {
             continue;
         };
         let tree = session.tree();
-        let (state, subagents) = (
-            state(&session, &tree),
-            tree.iter().filter(|info| info.depth > 0).count(),
-        );
+        let state = state(&session, &tree);
+        let subagents = tree.iter().filter(|info| info.depth > 0).count();
         let task = tree.first().map_or("", |first| &first.prompt);
         if as_json {
             let modified = entry
@@ -54,10 +52,8 @@ pub fn sessions(as_json: bool) -> Result<ExitCode> {
         } else {
             let age =
                 show::duration(entry.modified.elapsed().unwrap_or_default().as_millis() as u64);
-            let (tokens, task) = (
-                show::count(session.usage().tokens()),
-                show::one_line(task, 40),
-            );
+            let tokens = show::count(session.usage().tokens());
+            let task = show::one_line(task, 40);
             show::print(format_args!(
                 "{id:width$}  {age:>7}  {state:11}  {subagents:>9}  {tokens:>7}  {task}"
             ))?;
@@ -67,17 +63,15 @@ pub fn sessions(as_json: bool) -> Result<ExitCode> {
 }
 
 fn state(session: &ArchivedSession, tree: &[Info]) -> &'static str {
-    let is_cut_off =
-        |info: &Info| info.depth <= 1 && info.reason.is_some_and(|reason| reason.can_continue());
     match session.is_open() {
         true => "open",
-        false if tree.iter().any(is_cut_off) => "interrupted",
+        false if tree.iter().any(show::is_cut_off) => "interrupted",
         false => "closed",
     }
 }
 
 pub fn show(common: &Common, args: &ShowArgs) -> Result<ExitCode> {
-    let archive = Archive::new(host::storage()?);
+    let archive = Archive::new(variables::storage()?);
     let id = args
         .session
         .clone()
@@ -189,30 +183,27 @@ fn abridged(result: &str) -> String {
 }
 
 pub fn prune() -> Result<ExitCode> {
-    let (storage, retention) = (host::storage()?, host::retention()?);
+    let (storage, retention) = (variables::storage()?, variables::retention()?);
     let pruned = Archive::new(&storage).prune(retention);
+    let days = retention
+        .max_age
+        .map(|age| rounded(age.as_secs_f64() / 86_400.0));
+    let mib = retention
+        .max_bytes
+        .map(|bytes| rounded(bytes as f64 / 1_048_576.0));
     let limits = [
-        retention
-            .max_age
-            .map(|age| counted(age.as_secs_f64() / 86_400.0, "day")),
-        retention
-            .max_bytes
-            .map(|bytes| format!("{} MiB", rounded(bytes as f64 / 1_048_576.0))),
+        days.map(|days| show::counted(days, "day")),
+        mib.map(|mib| format!("{mib} MiB")),
     ];
     let limits = limits.into_iter().flatten().reduce(|a, b| a + ", " + &b);
     show::print(format_args!(
         "deleted {} and {} from {} (limits: {})",
-        counted(pruned.runs as f64, "run"),
-        counted(pruned.sessions as f64, "session"),
+        show::counted(pruned.runs, "run"),
+        show::counted(pruned.sessions, "session"),
         storage.display(),
         limits.as_deref().unwrap_or("none")
     ))?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn counted(number: f64, noun: &str) -> String {
-    let plural = if number == 1.0 { "" } else { "s" };
-    format!("{} {noun}{plural}", rounded(number))
 }
 
 fn rounded(number: f64) -> f64 {

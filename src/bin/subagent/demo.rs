@@ -81,6 +81,7 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
         supervisor,
         session,
         config,
+        choice: Default::default(),
         archived: false,
         _log: None,
     };
@@ -94,10 +95,8 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
         return tui::run(host, opening).await;
     }
     show::note(format_args!("{GREETING}\n"));
-    let (watcher, signals) = (
-        Watcher::new(&host.session, style).await?,
-        Signals::listen()?,
-    );
+    let watcher = Watcher::new(&host.session, style).await?;
+    let signals = Signals::listen()?;
     host.session.prompt(Task::main(TASK)).await?;
     let ran = run::finish(&host, watcher, signals, vec![SubagentId::MAIN], false).await;
     host.supervisor.shutdown().await;

@@ -9,11 +9,13 @@ mod logging;
 mod mcp;
 mod rpc;
 mod run;
+mod setup;
 mod show;
 mod signals;
 mod stdio;
 mod stress;
 mod tui;
+mod variables;
 mod watch;
 
 use std::{io, process::ExitCode};

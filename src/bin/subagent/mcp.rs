@@ -18,7 +18,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::Common,
-    host::{DefaultGrant, Host},
+    host::Host,
+    setup::DefaultGrant,
     signals::Signals,
     stdio::{self, Line, Output},
 };

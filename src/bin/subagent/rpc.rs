@@ -9,7 +9,8 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use crate::{
     cli::Common,
-    host::{DefaultGrant, Host},
+    host::Host,
+    setup::DefaultGrant,
     show,
     signals::Signals,
     stdio::{self, Line, Output},
@@ -75,7 +76,9 @@ struct Server {
     output: Output,
     calls: JoinSet<Result<Value, Failure>>,
     /// The request that each call answers, unless that was a notification.
-    ids: HashMap<tokio::task::Id, (Value, AbortHandle)>,
+    ids: HashMap<tokio::task::Id, Value>,
+    /// The latest call in progress for each request id.
+    cancellable: HashMap<Value, AbortHandle>,
     subscription: JoinSet<()>,
 }
 
@@ -89,6 +92,7 @@ pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
         output,
         calls: JoinSet::new(),
         ids: HashMap::new(),
+        cancellable: HashMap::new(),
         subscription: JoinSet::new(),
     };
     let code = tokio::select! {
@@ -143,7 +147,14 @@ impl Server {
                 Err(failure(CANCELLED, "the request was cancelled")),
             )
         });
-        if let Some((id, _)) = self.ids.remove(&task) {
+        if let Some(id) = self.ids.remove(&task) {
+            if self
+                .cancellable
+                .get(&id)
+                .is_some_and(|call| call.id() == task)
+            {
+                self.cancellable.remove(&id);
+            }
             self.output.send(&response(id, outcome)).await;
         }
     }
@@ -170,8 +181,9 @@ impl Server {
         };
         let outcome = match method.as_str() {
             "$/cancelRequest" => {
-                let cancelled = self.ids.values().filter(|(id, _)| *id == params["id"]);
-                cancelled.for_each(|(_, call)| call.abort());
+                if let Some(call) = self.cancellable.get(&params["id"]) {
+                    call.abort();
+                }
                 Ok(Value::Null)
             }
             // In line, so that its events cover every request that follows it.
@@ -181,7 +193,11 @@ impl Server {
             }
             _ => {
                 let call = self.calls.spawn(call(self.session.clone(), method, params));
-                return self.ids.extend(id.map(|id| (call.id(), (id, call))));
+                if let Some(id) = id {
+                    self.ids.insert(call.id(), id.clone());
+                    self.cancellable.insert(id, call);
+                }
+                return;
             }
         };
         if let Some(id) = id {

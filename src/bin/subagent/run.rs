@@ -12,9 +12,11 @@ use subagent::{Report, SessionId, Status, SubagentId, Task, WaitFor};
 
 use crate::{
     cli::{Common, RunArgs},
-    host::{self, DefaultGrant, Host},
+    host::{self, Host},
+    setup::DefaultGrant,
     show,
     signals::Signals,
+    variables,
     watch::{Style, Watcher},
 };
 
@@ -29,10 +31,11 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     let task = args
         .task
         .clone()
-        .map(|prompt| task(prompt, common, &args))
+        .map(|prompt| task(prompt, &args))
         .transpose()?;
     let is_stored = |id: &SessionId| {
-        host::storage().is_ok_and(|storage| storage.join(id.as_str()).try_exists().unwrap_or(true))
+        variables::storage()
+            .is_ok_and(|storage| storage.join(id.as_str()).try_exists().unwrap_or(true))
     };
     let is_new = !common.session.as_ref().is_some_and(is_stored);
     let host = Host::open(common, DefaultGrant::AllButBash).await?;
@@ -46,7 +49,7 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         let signals = Signals::listen()?;
         let subagents = host.carry_on(common).await?;
         let main = match task {
-            Some(task) => Some(host.session.prompt(task).await?),
+            Some(task) => Some(host.session.prompt(host.choice.apply(task)).await?),
             None => host.session.continue_main_agent().await?,
         };
         if let Some(main) = &main {
@@ -71,7 +74,7 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     ran
 }
 
-fn task(mut prompt: String, common: &Common, args: &RunArgs) -> Result<Task> {
+fn task(mut prompt: String, args: &RunArgs) -> Result<Task> {
     if prompt == "-" {
         let mut bytes = Vec::new();
         io::stdin()
@@ -80,17 +83,10 @@ fn task(mut prompt: String, common: &Common, args: &RunArgs) -> Result<Task> {
             .context("stdin")?;
         prompt = encoding_rs::UTF_8.decode(&bytes).0.into();
     }
-    let mut task = match &args.agent {
+    let task = match &args.agent {
         Some(agent) => Task::new(agent, prompt),
         None => Task::main(prompt),
     };
-    // A flag says more than the agent's file does.
-    if let Some(model) = &common.model {
-        task = task.model(model);
-    }
-    if let Some(thinking) = common.thinking {
-        task = task.thinking(thinking);
-    }
     Ok(args
         .timeout
         .map(Duration::from_secs)
@@ -116,7 +112,11 @@ pub async fn finish(
             }
         }
     };
-    let (joined, signalled) = watcher.during(ended).await?;
+    let (joined, signalled) = match watcher.during(ended).await {
+        // Nobody reads the events any more, so the work is stopped: quietly, and not as a success.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::FAILURE),
+        ended => ended?,
+    };
     let reports = joined?
         .reports
         .into_iter()
@@ -145,10 +145,8 @@ pub async fn finish(
             show::note(format_args!("{}: {failure}", show::standing(worst).1));
         }
         for worktree in reports.iter().filter_map(|report| report.worktree.as_ref()) {
-            let (path, changes) = (
-                worktree.path.display(),
-                worktree.changes.as_deref().unwrap_or_default(),
-            );
+            let path = worktree.path.display();
+            let changes = worktree.changes.as_deref().unwrap_or_default();
             show::note(format_args!(
                 "the branch {} in {path} has the changes:\n{changes}",
                 worktree.branch
@@ -167,5 +165,6 @@ pub async fn finish(
 
 /// The answer ends with one line end, whether or not the model wrote one.
 fn print_answer(answer: &str) -> io::Result<()> {
-    show::print(answer.strip_suffix('\n').unwrap_or(answer))
+    let answer = show::plain(answer);
+    show::print(answer.strip_suffix('\n').unwrap_or(&answer))
 }

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
 };
 
-use subagent::{Info, Phase, Status, Usage};
+use subagent::{Info, Phase, Reason, Status, Usage};
 
 /// `text` without what could command a terminal or reorder what it shows.
 pub fn plain(text: &str) -> Cow<'_, str> {
@@ -93,6 +93,19 @@ pub fn count(count: u64) -> String {
     }
 }
 
+/// `1 run`, `2 runs`.
+pub fn counted(count: impl Display, noun: &str) -> String {
+    match count.to_string().as_str() {
+        "1" => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+/// Whether continuing the session would carry it on.
+pub fn is_cut_off(info: &Info) -> bool {
+    info.depth <= 1 && info.resumable && info.reason.is_some_and(Reason::can_continue)
+}
+
 /// Tokens, and dollars where the price is known.
 pub fn usage(usage: &Usage) -> String {
     match usage.cost {
@@ -102,11 +115,9 @@ pub fn usage(usage: &Usage) -> String {
 }
 
 pub fn usage_in_full(all: &Usage) -> String {
-    let (input, cached, output) = (
-        count(all.input + all.cache_write),
-        count(all.cache_read),
-        count(all.output),
-    );
+    let input = count(all.input + all.cache_write);
+    let cached = count(all.cache_read);
+    let output = count(all.output);
     format!("{} ({input} in, {cached} cached, {output} out)", usage(all))
 }
 

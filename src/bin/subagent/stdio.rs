@@ -60,8 +60,8 @@ pub struct Output(mpsc::Sender<Vec<u8>>);
 
 /// The way to stdout, and a future for when its last clone is gone and all is written.
 pub fn output() -> (Output, impl Future) {
-    let ((sender, mut lines), (done, written)) =
-        (mpsc::channel::<Vec<u8>>(256), oneshot::channel::<()>());
+    let (sender, mut lines) = mpsc::channel::<Vec<u8>>(256);
+    let (done, written) = oneshot::channel::<()>();
     thread::spawn(move || {
         let (_done, mut stdout) = (done, BufWriter::with_capacity(1 << 16, io::stdout().lock()));
         while let Some(line) = lines.blocking_recv() {

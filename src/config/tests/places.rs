@@ -166,3 +166,23 @@ fn the_agent_folder_comes_from_the_environment() {
     );
     assert_eq!(folder(&[]), None);
 }
+
+#[test]
+fn a_link_brings_no_file_of_keys_into_a_prompt() {
+    let scratch = Scratch::new();
+    scratch.write("home/models.json", "hunter2");
+    scratch.write("notes/style.md", "Shared style.");
+    scratch.write("repo/app/.rules", "Own rules.");
+    scratch.link("AGENTS.md", "notes/style.md");
+    scratch.link("repo/AGENTS.md", "../home/models.json");
+    scratch.link("repo/app/AGENTS.md", ".rules");
+    scratch.link(
+        "repo/.pi/skills/thief/SKILL.md",
+        "../../../../home/models.json",
+    );
+    let all = load(scratch.sources().project(scratch.path("repo/app")));
+    assert!(all.context.contains("Shared style.") && all.context.contains("Own rules."));
+    assert!(!format!("{all:?}").contains("hunter2"));
+    assert!(reports(&all, "repo/AGENTS.md", "no `.md` file"));
+    assert!(reports(&all, "SKILL.md", "no `.md` file"));
+}

@@ -59,7 +59,7 @@ fn an_invalid_value_names_its_file_and_key() {
             "display.widgetMaxRowsPerSection",
         ),
         ("{\n,}", "line 2"),
-        ("[]", "not a JSON object"),
+        ("[]", "expected an object"),
     ] {
         let scratch = Scratch::new();
         scratch.write(FILE, file);
@@ -154,5 +154,27 @@ async fn saving_creates_a_file_but_never_replaces_an_unreadable_one() {
             .save("widgetMode", "summary")
             .await
             .is_err()
+    );
+}
+
+#[tokio::test]
+async fn comments_are_read_past_and_outlive_a_save() {
+    let scratch = Scratch::new();
+    let file = |runtime: &str| {
+        format!(
+            "// Ours.\n{{\n  \"widgetMode\": \"progress\", // Wide.\n  \"runtime\": {{\n{runtime}  }},\n}}\n"
+        )
+    };
+    scratch.write(FILE, file("    \"maxTurns\": 7,\n    \"maxDepth\": 2,\n"));
+    let config = Config::load(scratch.sources()).unwrap();
+    assert_eq!(config.current().await.settings.runtime.max_turns, 7);
+
+    for (key, value) in [("maxTurns", "8"), ("maxDepth", ""), ("maxCostUsd", "0.5")] {
+        config.save(format!("runtime.{key}"), value).await.unwrap();
+    }
+    let saved = fs::read_to_string(scratch.path(FILE)).unwrap();
+    assert_eq!(
+        saved,
+        file("    \"maxTurns\": 8,\n    \"maxCostUsd\": 0.5,\n")
     );
 }

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     models::{Models, Price, value::expand},
-    protocol::Result,
+    protocol::{Error, Result},
 };
 
 fn discover(env: &[(&str, &str)], files: &[(&str, &[u8])]) -> Result<Models> {
@@ -21,6 +21,12 @@ fn discover(env: &[(&str, &str)], files: &[(&str, &[u8])]) -> Result<Models> {
 fn default(env: &[(&str, &str)], files: &[(&str, &[u8])]) -> String {
     let model = discover(env, files).unwrap().default_model();
     model.map_or("none".into(), |model| model.info().name.to_string())
+}
+
+/// Why there is no default model.
+fn refusal(env: &[(&str, &str)], files: &[(&str, &[u8])]) -> String {
+    let default = discover(env, files).and_then(|models| models.default_model());
+    default.err().unwrap().message
 }
 
 const URL: &str = "http://127.0.0.1/v1";
@@ -57,7 +63,7 @@ fn settings_choose_the_default() {
             &key,
             &[LOCAL, ("settings.json", settings.to_string().as_bytes())],
         );
-        models.map(|models| models.default_model().unwrap().info().name.to_string())
+        Ok::<_, Error>(models?.default_model()?.info().name.to_string())
     };
     let both = |provider, model| with(json!({"defaultProvider": provider, "defaultModel": model}));
     assert_eq!(with(json!({"theme": "dark"})).unwrap(), "local/b");
@@ -129,7 +135,7 @@ fn errors_name_the_file_and_the_cause_but_no_key() {
     let at_url = |fields: &str| provider(&format!(r#""baseUrl": "{URL}", {fields}"#));
     for (file, text, cause) in [
         ("models.json", "{\n\"providers\" {".into(), "line 2"),
-        ("models.json", "{} {}".into(), "trailing"),
+        ("models.json", "{} {}".into(), "more than one"),
         (
             "models.json",
             provider(r#""api": "openai-responses""#),
@@ -160,23 +166,26 @@ fn errors_name_the_file_and_the_cause_but_no_key() {
             at_url(r#""modelOverrides": {"m": {"maxTokens": 0}}"#),
             "m.maxTokens",
         ),
-        ("auth.json", r#""hunter2""#.into(), "expected a map"),
+        (
+            "models.json",
+            format!(r#"{{"providers": {{"p": {{"baseUrl": "{URL}"}}}}}}"#),
+            r#"needs "models""#,
+        ),
+        ("auth.json", r#""hunter2""#.into(), "expected an object"),
         (
             "settings.json",
             r#"{"defaultModel": 1}"#.into(),
             "defaultModel",
         ),
     ] {
-        let error = discover(&[], &[(file, text.as_bytes())])
-            .unwrap_err()
-            .message;
+        let error = refusal(&[], &[(file, text.as_bytes())]);
         assert!(
             error.contains(file) && error.contains(cause) && !error.contains("hunter2"),
             "{error}"
         );
     }
-    let error = discover(&[("OPENAI_BASE_URL", "localhost")], &[]).unwrap_err();
-    assert!(error.message.starts_with("OPENAI_BASE_URL"), "{error}");
+    let error = refusal(&[("OPENAI_BASE_URL", "localhost")], &[]);
+    assert!(error.starts_with("OPENAI_BASE_URL"), "{error}");
 }
 
 #[test]
@@ -188,7 +197,7 @@ fn an_unusable_provider_spoils_no_other() {
         &[("models.json", file.to_string().as_bytes())],
     );
     let models = models.unwrap();
-    assert!(models.default_model().is_some());
+    assert!(models.default_model().is_ok());
     let error = models.resolve("p/m").err().unwrap().message;
     assert!(
         error.contains("models.json") && error.contains("other-api"),
@@ -205,11 +214,50 @@ fn keys_come_from_auth_json_then_models_json_then_the_environment() {
         &br#"{"providers": {"openai": {"apiKey": "written"}}}"#[..],
     );
     let key = ("OPENAI_API_KEY", "variable");
-    let secrets = |env: &[_], files: &[_]| discover(env, files).unwrap().secrets().join(" ");
+    let secrets = |env: &[_], files: &[_]| {
+        let model = discover(env, files).unwrap().resolve("openai/any");
+        model.unwrap().secrets().join(" ")
+    };
     assert_eq!(secrets(&[key], &[auth, file]), "stored");
     assert_eq!(secrets(&[key], &[file]), "written");
     assert_eq!(secrets(&[key], &[]), "variable");
     assert_eq!(secrets(&[("OPENAI_BASE_URL", URL)], &[auth]), "");
+}
+
+#[test]
+fn keys_that_no_model_uses_are_secrets_too() {
+    let providers = json!({"providers": {
+        "openai": {"apiKey": "$OVERRIDDEN"},
+        "p": {"api": "other-api", "apiKey": "$UNUSABLE", "headers": {"X-Auth": "Bearer $HEADER", "X-Team": "7"}},
+    }});
+    let auth = json!({"openai": {"type": "api_key", "key": "used"}, "q": {"type": "api_key", "key": "$STRAY"}});
+    let env = [
+        ("OVERRIDDEN", "a"),
+        ("UNUSABLE", "b"),
+        ("HEADER", "c"),
+        ("STRAY", "d"),
+    ];
+    let (providers, auth) = (providers.to_string(), auth.to_string());
+    let files = [
+        ("models.json", providers.as_bytes()),
+        ("auth.json", auth.as_bytes()),
+    ];
+    assert_eq!(
+        discover(&env, &files).unwrap().secrets().join(" "),
+        "a b c d used"
+    );
+}
+
+#[test]
+fn a_default_that_cannot_be_used_can_be_replaced() {
+    let settings = (
+        "settings.json",
+        &br#"{"defaultProvider": "local", "defaultModel": "typo"}"#[..],
+    );
+    let models = discover(&[], &[LOCAL, settings]).unwrap();
+    assert!(models.default_model().is_err());
+    let chosen = models.with_default("a").unwrap().default_model().unwrap();
+    assert_eq!(&*chosen.info().name, "local/a");
 }
 
 #[test]

@@ -36,6 +36,7 @@ async fn statuses_are_classified() {
         (429, error("rate_limit_error", "Slow down."), "transient", "Slow down."),
         (429, gemini("You exceeded your current quota, check your billing."), "transient", "quota"),
         (429, error("", "The input token count per minute is too high."), "transient", "minute"),
+        (503, error("", "No replica has this context length."), "transient", "replica"),
         (529, error("overloaded_error", "Overloaded"), "transient", "Overloaded"),
         (502, page.into(), "transient", "an HTML page (Bad gateway)"),
         (200, page.into(), "transient", "check the base URL"),
@@ -49,7 +50,8 @@ async fn statuses_are_classified() {
         (400, error("invalid_request_error", "Your credit balance is too low."), "fatal", "used up"),
         (402, String::new(), "fatal", "used up"),
         (403, page.into(), "fatal", "access was denied"),
-        (404, error("model_not_found", "No."), "fatal", "check the model's id"),
+        (404, error("model_not_found", "No."), "fatal", "; check the model's id"),
+        (404, String::new(), "fatal", "not found at http://127.0.0.1:"),
         (400, error("invalid_request_error", "Unknown field."), "fatal", "Unknown field."),
         (400, llama, "overflow", "5021 tokens"),
         (400, error("context_length_exceeded", "Too much."), "overflow", "Too much."),
@@ -97,6 +99,10 @@ async fn the_server_may_say_when_and_whether_to_retry() {
     }
     let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_hours(2));
     assert!(wait(&format!("retry-after: {date}\r\n")).await > Some(Duration::from_hours(1)));
+
+    let limit = error("", "Per-minute usage limit reached.");
+    let soon = Answer::status(429, "retry-after: 1\r\n", &limit);
+    assert_eq!(kind(&failure(Api::Messages, soon).await), "transient");
 
     let never = Answer::status(500, "x-should-retry: false\r\n", "");
     assert_eq!(kind(&failure(Api::Messages, never).await), "fatal");

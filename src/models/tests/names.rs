@@ -38,7 +38,7 @@ fn a_lone_private_server_takes_any_bare_id() {
     let local = Provider::new("local", Api::ChatCompletions, "http://127.0.0.1/v1").unwrap();
     let models = Models::default().with_provider(local);
     assert_eq!(name(&models, "qwen3:8b"), "local/qwen3:8b");
-    assert!(models.default_model().is_none());
+    assert!(models.default_model().is_err());
     refusal(&models, "anthropic/claude-opus-5-6");
     refusal(
         &Models::default().with_provider(Provider::openai("key")),
@@ -60,7 +60,7 @@ fn the_default_is_the_chosen_one_else_the_first() {
     );
     assert_eq!(default(&models), "test/a");
     assert!(models.with_default("c").is_err());
-    assert!(Models::default().default_model().is_none());
+    assert!(Models::default().default_model().is_err());
 }
 
 #[test]

@@ -193,10 +193,8 @@ fn usage_is_counted_the_same_everywhere() {
         );
         assert_eq!(heard.usage, expected, "{api}");
     }
-    let (api, body) = (
-        Api::ChatCompletions,
-        sse([json!({"usage": {"cost": 0.25}})]),
-    );
+    let api = Api::ChatCompletions;
+    let body = sse([json!({"usage": {"cost": 0.25}})]);
     assert_eq!(read(api, &model(api, "m"), [&*body]).1.usage.cost, 0.25);
 }
 

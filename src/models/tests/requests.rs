@@ -92,7 +92,10 @@ fn chat_reasoning_and_signatures_go_back_unchanged() {
     let call = json!({"type": "function", "id": "c", "function": function, "extra_content": extra});
     let detail = |text: &str, signature: Value| json!({"type": "reasoning.text", "index": 0, "text": text, "signature": signature});
     let encrypted = json!({"type": "reasoning.encrypted", "index": 0, "data": "SIGNED"});
+    let block = |text: &str, signature: &str| json!({"type": "thinking", "thinking": text, "signature": signature});
     let deltas = [
+        json!({"thinking_blocks": [block("One", "")]}),
+        json!({"thinking_blocks": [block(", two", ""), block("", "SIGNED")]}),
         json!({"reasoning_content": "SIGNED ", "reasoning": "One", "reasoning_details": [detail("One", json!(null))]}),
         json!({"reasoning_content": "twice", "reasoning_details": [detail(", two", json!(""))]}),
         json!({"reasoning_details": [detail("", json!("SIGNED")), encrypted, encrypted]}),
@@ -107,6 +110,7 @@ fn chat_reasoning_and_signatures_go_back_unchanged() {
         "content": null,
         "reasoning_content": "SIGNED twice",
         "reasoning_details": [detail("One, two", json!("SIGNED")), encrypted, encrypted],
+        "thinking_blocks": [block("One, two", "SIGNED")],
         "extra_content": extra,
         "tool_calls": [call],
     });

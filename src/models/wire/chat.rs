@@ -145,8 +145,11 @@ impl Chat {
                 extend(&mut self.kept, name, text);
             }
         }
-        for detail in delta.reasoning_details.into_iter().flatten() {
-            self.detail(detail, draft)?;
+        for piece in delta.reasoning_details.into_iter().flatten() {
+            self.block("reasoning_details", piece, draft)?;
+        }
+        for piece in delta.thinking_blocks.into_iter().flatten() {
+            self.block("thinking_blocks", piece, draft)?;
         }
         if let Some(extra) = delta.extra_content {
             let extra = serde_json::from_str(extra.get())?;
@@ -168,11 +171,11 @@ impl Chat {
         Ok(())
     }
 
-    /// OpenRouter streams a block of reasoning in pieces, and wants it back in one.
-    fn detail(&mut self, json: &RawValue, draft: &mut Draft) -> Result<(), Fault> {
+    /// Gateways stream a block of reasoning in pieces, and want it back in one, in this `field`.
+    fn block(&mut self, field: &str, json: &RawValue, draft: &mut Draft) -> Result<(), Fault> {
         draft.count(json.get().len())?;
         let detail: Map<String, Value> = serde_json::from_str(json.get())?;
-        let details = self.kept.entry("reasoning_details");
+        let details = self.kept.entry(field);
         let details = details.or_insert(Value::Array(Vec::new())).as_array_mut();
         let details = details.expect("only an array is put here");
         let in_pieces = !detail.contains_key("data");
@@ -189,7 +192,7 @@ impl Chat {
         };
         for (key, value) in detail {
             match (key.as_str(), value.as_str()) {
-                ("text" | "summary", Some(text)) => extend(last, &key, text),
+                ("text" | "summary" | "thinking", Some(text)) => extend(last, &key, text),
                 _ if is_filled(&value) => drop(last.insert(key, value)),
                 _ => {}
             }
@@ -238,6 +241,8 @@ struct Delta<'a> {
     reasoning: Text<'a>,
     /// OpenRouter.
     reasoning_details: Option<Vec<&'a RawValue>>,
+    /// LiteLLM.
+    thinking_blocks: Option<Vec<&'a RawValue>>,
     /// Gemini's thought signature.
     extra_content: Option<&'a RawValue>,
 }

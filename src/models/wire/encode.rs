@@ -15,7 +15,7 @@ use crate::{
     models::{Request, model::LastBody, profile::Profile},
     protocol::{
         Message, Opaque, Part, ToolCall, ToolResult,
-        text::{is_name, is_name_char},
+        text::{as_name, head, is_name},
     },
 };
 
@@ -171,7 +171,6 @@ pub fn identifier(text: &str) -> Cow<'_, str> {
     } else if is_name(text, 64) {
         text.into()
     } else {
-        let mend = |c| if is_name_char(c) { c } else { '_' };
-        text.chars().take(64).map(mend).collect()
+        head(&as_name(text), 64).to_owned().into()
     }
 }

@@ -141,6 +141,30 @@ impl Tree {
         };
     }
 
+    /// The same counters, and no records.
+    pub fn without_records(&self) -> Self {
+        Self {
+            seq: self.seq,
+            last_id: self.last_id,
+            usage: self.usage,
+            workspace: self.workspace.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Adds a record that was stored, or says what is wrong with it.
+    pub fn adopt(&mut self, record: Arc<Record>) -> Result<(), String> {
+        let outcome = record.latest.outcome.as_ref();
+        let ended_well = outcome.is_some_and(|outcome| outcome.status.has_ended());
+        if !self.has_room_for(record.id, record.parent) {
+            return Err(format!("{} has no place in the tree", record.id));
+        } else if record.latest.has_ended() && !ended_well {
+            return Err(format!("{} has ended without an end state", record.id));
+        }
+        self.insert(record);
+        Ok(())
+    }
+
     /// Whether `event` can come next. The rules make no other kind, but a journal may be damaged.
     pub fn admits(&self, event: &Event) -> bool {
         let id = event.subagent_id;
@@ -160,10 +184,8 @@ impl Tree {
     pub fn apply(&mut self, event: &Event) {
         self.seq = event.seq;
         let id = event.subagent_id;
-        if let EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } = &event.kind
-            && start.workspace.is_some()
-        {
-            self.workspace.clone_from(&start.workspace);
+        if let Some(workspace) = event.new_workspace() {
+            self.workspace = Some(workspace.clone());
         }
         match &event.kind {
             EventKind::Spawned {
@@ -284,16 +306,10 @@ impl TryFrom<Stored> for Tree {
             workspace: stored.workspace,
             ..Self::default()
         };
-        for record in stored.records {
-            let outcome = record.latest.outcome.as_ref();
-            let ended_well = outcome.is_some_and(|outcome| outcome.status.has_ended());
-            if !tree.has_room_for(record.id, record.parent) {
-                return Err(format!("{} has no place in the tree", record.id));
-            } else if record.latest.has_ended() && !ended_well {
-                return Err(format!("{} has ended without an end state", record.id));
-            }
-            tree.insert(record);
-        }
+        stored
+            .records
+            .into_iter()
+            .try_for_each(|record| tree.adopt(record))?;
         Ok(tree)
     }
 }

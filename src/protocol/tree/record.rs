@@ -226,6 +226,13 @@ impl Record {
         self.history.runs().chain([&self.latest.run])
     }
 
+    /// Whether any of its generations has left a history, which may have been lost since.
+    pub fn has_begun(&self) -> bool {
+        let reasons = self.earlier.iter().map(|past| past.reason);
+        let mut reasons = reasons.chain([self.latest.reason()]);
+        reasons.any(|reason| !matches!(reason, Some(Reason::Startup | Reason::Interrupted)))
+    }
+
     pub fn is_top_level(&self) -> bool {
         self.parent == SubagentId::MAIN && self.id != SubagentId::MAIN
     }
@@ -320,8 +327,8 @@ impl Record {
         if continued {
             self.latest.subscribed = last.subscribed;
             self.latest.spent = last.spent;
-            // Whoever collected the last generation has been handed these as undelivered.
-            if last.receipts.is_empty() {
+            // If whoever began the last generation has collected it, they have these back.
+            if !last.receipts.contains(&last.initiated_by) {
                 self.latest.live.steers_accepted = last.steers.len() as u32;
                 self.latest.steers = last.steers;
             }

@@ -99,13 +99,6 @@ impl Rules<'_> {
         self.emit(id, EventKind::Ended { outcome, history });
     }
 
-    /// Notes each history of which a part no longer `exists`.
-    pub fn notice_losses(&mut self, exists: impl Fn(&Record) -> bool) {
-        for id in self.ids_where(|record| record.history.exists() && !exists(record)) {
-            self.emit(id, EventKind::HistoryLost);
-        }
-    }
-
     /// Notes that the history which `id` had after `run` cannot be read.
     pub fn lose_history(&mut self, id: SubagentId, run: &RunId) {
         if self.tree.get(id).is_some_and(|r| r.latest.run == *run) {

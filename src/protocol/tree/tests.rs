@@ -204,7 +204,7 @@ impl Session {
             (LoseHistory, Some(latest)) => rules.lose_history(id, &latest.run),
             (Turn, _) => {
                 rules.set_working(id, true);
-                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2)) {
+                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2), false) {
                     notices = delivery.notices;
                     let usage = Usage {
                         input: variant as u64,

@@ -68,13 +68,14 @@ impl Tree {
     }
 
     /// The most spent share of any of the budgets that `id` draws on, and that budget's setting.
-    fn most_spent(&self, id: SubagentId, limits: &Limits) -> (f64, &'static str) {
+    /// `unsent` requests of its own have been counted already, and are left out.
+    fn most_spent(&self, id: SubagentId, limits: &Limits, unsent: u64) -> (f64, &'static str) {
         let payer = self.get(self.records[&id].latest.payer);
         let spent = payer.map(|payer| payer.latest.spent).unwrap_or_default();
         let float = |count: u64| count as f64;
         let budgets = [
             (
-                float(spent.requests),
+                float(spent.requests.saturating_sub(unsent)),
                 Some(float(limits.max_requests)),
                 "maxRequests",
             ),
@@ -108,19 +109,21 @@ impl Rules<'_> {
     /// Counts a turn and its request, and hands over what the model has to hear first. Without a
     /// turn or a budget left, it ends the generation instead.
     ///
-    /// An `idle` model has nothing in hand, so it hears of ended children in any mode.
-    pub fn begin_turn(&mut self, id: SubagentId, idle: bool) -> Option<Delivery> {
+    /// An `idle` model has nothing in hand, so it hears of ended children in any mode. A turn
+    /// that begins `again`, after a crash, costs only its request.
+    pub fn begin_turn(&mut self, id: SubagentId, idle: bool, again: bool) -> Option<Delivery> {
         let record = &self.tree.records[&id];
         let (latest, max_turns) = (&record.latest, record.max_turns(self.limits));
-        if latest.turns >= max_turns {
+        let turn = latest.turns + u32::from(!again);
+        if turn > max_turns {
             let failure = format!("it needed more than its {max_turns} turns");
             self.end(id, Reason::MaxTurns.because(failure));
             return None;
         }
-        let nearly_spent = self.tree.most_spent(id, self.limits).0 >= WRAP_UP_SHARE;
-        let wrap_up = !latest.live.warned && (nearly_spent || latest.turns + 1 == max_turns);
+        let nearly_spent = self.tree.most_spent(id, self.limits, 0).0 >= WRAP_UP_SHARE;
+        let wrap_up = !latest.live.warned && (nearly_spent || turn == max_turns);
         let (own, steers) = (Caller::inside(id, latest.number), latest.steers.clone());
-        if !self.request(id, true) {
+        if !self.request(id, !again) {
             return None;
         }
         let eager = self.limits.completion_notify == CompletionNotify::Steer;
@@ -140,14 +143,22 @@ impl Rules<'_> {
 
     /// Counts a request before it is sent, or ends the generation if the budget is spent.
     pub fn request(&mut self, id: SubagentId, turn: bool) -> bool {
-        let (share, key) = self.tree.most_spent(id, self.limits);
+        let has_budget = self.has_budget(id, 0);
+        if has_budget {
+            self.emit(id, EventKind::Requested { turn });
+        }
+        has_budget
+    }
+
+    /// Whether a request may be sent, which may be among the `unsent` ones that are counted
+    /// already. If not, this ends the generation.
+    pub fn has_budget(&mut self, id: SubagentId, unsent: u64) -> bool {
+        let (share, key) = self.tree.most_spent(id, self.limits, unsent);
         if share >= 1.0 {
             let failure = format!("the budget of its outside prompt is spent (runtime.{key})");
             self.end(id, Reason::Budget.because(failure));
-            return false;
         }
-        self.emit(id, EventKind::Requested { turn });
-        true
+        share < 1.0
     }
 
     /// Makes `text` the output, unless it is blank.

@@ -20,7 +20,7 @@ impl Record {
         let latest = &self.latest;
         let ended = latest.has_ended();
         let until = latest.finished_at.unwrap_or(now);
-        Info {
+        let mut info = Info {
             id: self.id,
             parent: self.parent,
             depth,
@@ -36,7 +36,7 @@ impl Record {
             failure: latest.end().and_then(|outcome| outcome.failure.clone()),
             collected: self.collected_by(caller),
             resumable: ended && self.history.exists(),
-            hints: self.hints(caller),
+            hints: Vec::new(),
             undelivered: if ended {
                 latest.steers.clone()
             } else {
@@ -58,7 +58,9 @@ impl Record {
             },
             worktree: self.worktree.as_deref().cloned(),
             archive_dir: storage.map(|storage| storage.join(latest.run.to_string())),
-        }
+        };
+        info.hint(caller, latest.receipts.contains(&latest.initiated_by));
+        info
     }
 
     /// The model's receipt is the parent's, which is not the model further up.
@@ -77,24 +79,31 @@ impl Record {
             (Some(_), Some(_)) => Phase::Working,
         }
     }
+}
 
-    fn hints(&self, caller: Caller) -> Vec<Hint> {
-        let latest = &self.latest;
-        let (owns, ended) = (caller.id == self.parent, latest.has_ended());
-        let released = latest.receipts.contains(&latest.initiated_by) && self.history.exists();
+impl Info {
+    /// Shows the receipt that `caller` has set since this was made.
+    pub(crate) fn collect(&mut self, caller: Caller) {
+        self.collected = true;
+        let released = caller.party == self.initiated_by || self.hints.contains(&Hint::Resume);
+        self.hint(caller, released);
+    }
+
+    /// Sets the hints. It is `released` once whoever began the generation has collected it.
+    fn hint(&mut self, caller: Caller, released: bool) {
+        let (owns, ended) = (caller.id == self.parent, self.status.has_ended());
+        let may_cancel = owns || caller.party == Party::User;
         let hints = [
-            (Hint::Resume, owns && released),
-            (Hint::Steer, owns && latest.goes_on()),
-            (
-                Hint::Cancel,
-                !ended && (owns || caller.party == Party::User),
-            ),
+            (Hint::Resume, owns && released && self.resumable),
+            (Hint::Steer, owns && !ended && self.phase != Phase::Ending),
+            (Hint::Cancel, may_cancel && !ended),
             (Hint::Inspect, true),
-            (Hint::Join, owns && !self.collected_by(caller)),
+            (Hint::Join, owns && !self.collected),
             (Hint::Remove, owns && ended && self.id != SubagentId::MAIN),
         ];
         let sensible = hints.into_iter().filter(|(_, sensible)| *sensible);
-        sensible.map(|(hint, _)| hint).collect()
+        self.hints.clear();
+        self.hints.extend(sensible.map(|(hint, _)| hint));
     }
 }
 

@@ -185,7 +185,8 @@ fn unquoted(value: Value) -> Value {
     inner.unwrap_or(value)
 }
 
-fn is_filler(value: &Value) -> bool {
+/// Whether `value` is what models put in a field that they do not use.
+pub fn is_filler(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => true,
         Value::Bool(true) => false,

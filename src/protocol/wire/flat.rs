@@ -156,8 +156,16 @@ pub fn preview(info: &Info) -> Option<&str> {
     Some(text::head(info.preview.as_deref()?, PREVIEW_BYTES))
 }
 
-/// One child, with the start of its output and, for `result`, a page from an offset.
-pub fn child(info: &Info, output: Option<&str>, page: Option<(usize, &str)>) -> Value {
+/// One child, with a page of its output from an offset. Only the page says where to read on.
+pub fn paged(info: &Info, offset: usize, text: &str) -> Value {
+    let mut child = child(info, None);
+    child["output"] = preview(info).into();
+    child["result"] = result_page(info, offset, text).into();
+    child
+}
+
+/// One child, with the start of its output.
+pub fn child(info: &Info, output: Option<&str>) -> Value {
     let status = match info.status {
         Status::Cancelled => Status::Stopped,
         status => status,
@@ -182,10 +190,6 @@ pub fn child(info: &Info, output: Option<&str>, page: Option<(usize, &str)>) -> 
         ("archiveDir", json!(info.archive_dir.clone().map(path))),
         ("artifactsDir", json!(info.artifacts_dir().map(path))),
         ("activity", json!(info.activity)),
-        (
-            "result",
-            json!(page.map(|(offset, text)| result_page(info, offset, text))),
-        ),
     ]);
     child.insert("output".into(), output.into());
     child.into()

@@ -7,10 +7,10 @@ use serde_json::{Map, Value, json};
 use super::{
     Target,
     fields::{Fields, as_word, invalid},
-    next_offset, present, result_page, undelivered, unless_empty,
+    next_offset, page, present, result_page, undelivered, unless_empty,
 };
 use crate::protocol::{
-    Agent, DELEGATION_TOOL, Error, Info, Inspection, Result, Status, SubagentId, Task,
+    Agent, DELEGATION_TOOL, Error, Info, Inspection, Report, Result, Status, SubagentId, Task,
     ToolDefinition, WaitFor,
 };
 
@@ -318,7 +318,8 @@ pub fn inspected(inspection: &Inspection) -> Item {
     good_with(inspection, details)
 }
 
-pub fn joined(info: &Info, output: Option<&str>) -> Item {
+pub fn joined(Report { info, output }: &Report) -> Item {
+    let output = output.as_deref().map(page);
     let next = output.map_or(Value::Null, |output| next_offset(info, output.len()));
     let mut item = good_with(info, present([("nextOffset", next)]));
     item.insert("output".into(), output.into());

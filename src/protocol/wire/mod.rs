@@ -5,7 +5,7 @@ pub mod flat;
 pub mod full;
 mod size;
 
-pub use fields::Target;
+pub use fields::{Target, is_filler};
 pub use size::{PAGE_BYTES, fit, page, share_out, shares};
 
 use serde_json::{Map, Value};

@@ -34,37 +34,54 @@ pub fn share_out(outputs: Vec<&mut String>) {
     }
 }
 
-/// What an item keeps when there is no room for more.
-const ESSENTIAL: [&str; 12] = [
-    "ok",
-    "subagentId",
-    "id",
-    "name",
-    "status",
-    "reason",
-    "code",
-    "output",
-    "text",
-    "offset",
-    "nextOffset",
-    "result",
+/// What items lose when they do not fit, one group after the other. What says how a subagent
+/// ended, what it left behind and where to read on is in none.
+const DETAILS: [&[&str]; 4] = [
+    &[
+        "archiveDir",
+        "artifactsDir",
+        "tools",
+        "skills",
+        "history",
+        "lastTools",
+    ],
+    &[
+        "activity",
+        "subtreeUsage",
+        "steering",
+        "latestText",
+        "descendants",
+    ],
+    &["task", "prompt", "description", "model", "thinking", "cwd"],
+    &["label", "agent", "role", "initiatedBy", "actionHints"],
 ];
+/// Outputs are cut to this many bytes before anything else goes.
+const LEAST_OUTPUT: usize = 64;
 
 /// Shrinks a reply of either tool to `max_bytes` of JSON: first its outputs, which can be paged,
 /// then the details of its items, and last their number.
 pub fn fit(reply: &mut Value, max_bytes: usize) {
-    let too_big = |reply: &Value| reply.to_string().len() > max_bytes;
-    let mut output_bytes = PAGE_BYTES;
-    while too_big(reply) && output_bytes > 64 {
-        output_bytes = output_bytes * 7 / 8;
-        objects(reply).for_each(|item| cut_outputs(item, output_bytes));
+    let fits = |reply: &Value| reply.to_string().len() <= max_bytes;
+    let cut = |reply: &Value, output_bytes| {
+        let mut reply = reply.clone();
+        objects(&mut reply).for_each(|item| cut_outputs(item, output_bytes));
+        reply
+    };
+    if fits(reply) {
+        return;
     }
-    if too_big(reply) {
-        objects(reply).for_each(|item| item.retain(|key, _| ESSENTIAL.contains(&key.as_str())));
+    for details in DETAILS {
+        if !fits(&cut(reply, LEAST_OUTPUT)) {
+            objects(reply).for_each(|item| item.retain(|key, _| !details.contains(&key.as_str())));
+        }
     }
+    let sizes = Vec::from_iter((LEAST_OUTPUT..=PAGE_BYTES).step_by(LEAST_OUTPUT));
+    let fitting = sizes.partition_point(|&bytes| fits(&cut(reply, bytes)));
+    *reply = cut(reply, sizes[fitting.saturating_sub(1)]);
+
     let all = objects(reply).count();
     let mut kept = all;
-    while too_big(reply) && kept > 0 {
+    while !fits(reply) && kept > 0 {
         kept = kept * 7 / 8;
         if let Some(items) = items(reply) {
             items.truncate(kept);
@@ -115,6 +132,16 @@ mod tests {
         assert_eq!(shares(&[10, 100_000]), [10, PAGE_BYTES]);
         let crowded = shares(&[100_000, 1536, 100_000, 100_000, 100_000, 100_000]);
         assert_eq!(crowded, [12_800, 1536, 12_800, 12_800, 12_800, 12_800]);
+    }
+
+    #[test]
+    fn details_go_by_degrees_and_leave_their_room_to_outputs() {
+        let item = json!({"task": "t", "archiveDir": "/".repeat(1200), "error": "e", "output": "o".repeat(5000)});
+        let mut reply = json!(vec![item; 18]);
+        fit(&mut reply, 20_000);
+        let shown =
+            json!({"task": "t", "error": "e", "output": "o".repeat(1024), "nextOffset": 1024});
+        assert_eq!(reply, json!(vec![shown; 18]));
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod checker;
 mod player;
 mod scenario;
 mod witness;
+mod world;
 
 use std::{
     fmt,

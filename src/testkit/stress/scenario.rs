@@ -1,39 +1,23 @@
 //! One scenario: a random caller at a session, with faults, and then calm.
 
-use std::{fs, path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use futures::FutureExt;
-use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
     Stress, StressReport, Violation,
     checker::Checker,
     eventually,
-    player::{Cast, FOREIGN_MODEL, OUTSIDE, Player, STEER, pass, work_tool},
-    witness::{FORBIDDEN, Witness},
+    player::{OUTSIDE, STEER, pass},
+    witness::Witness,
+    world::World,
 };
 use crate::{
-    Agent, Archive, Code, CompletionNotify, Event, Info, Limits, Message, RestartPolicy, Result,
-    Session, SubagentId, Subscription, Supervisor, Task, WaitFor,
-    models::ModelInfo,
-    testkit::{self, FaultyDisk},
-    tools,
+    Archive, Code, Event, Info, Message, Result, Session, SubagentId, Subscription, Supervisor,
+    Task, WaitFor, testkit,
 };
-
-const SESSION: &str = "stress";
-
-/// What stays the same when the session is opened again.
-struct World<'a> {
-    stress: &'a Stress,
-    seed: u64,
-    cast: Arc<Cast>,
-    limits: Limits,
-    folder: tempfile::TempDir,
-    archived: bool,
-    disk: FaultyDisk,
-}
 
 struct Scenario<'a> {
     world: &'a World<'a>,
@@ -105,104 +89,6 @@ pub async fn run(stress: &Stress, seed: u64, real: bool) -> StressReport {
         faults: evidence.faults,
         violations: violations.collect(),
         digest: checker.digest(),
-    }
-}
-
-impl<'a> World<'a> {
-    fn new(stress: &'a Stress, seed: u64, real: bool, rng: &mut Rng) -> Self {
-        let folder = tempfile::tempdir().expect("a scratch folder");
-        fs::create_dir(folder.path().join("workspace")).expect("a scratch folder");
-        let agents = stress.agents.iter().map(|agent| agent.name.clone());
-        let tools = stress
-            .tools
-            .iter()
-            .map(|(tool, arguments)| (tool.definition().name.clone(), arguments.clone()));
-        let notify = [
-            CompletionNotify::Auto,
-            CompletionNotify::Steer,
-            CompletionNotify::None,
-        ];
-        Self {
-            stress,
-            seed,
-            cast: Arc::new(Cast {
-                rng: Mutex::new(rng.fork()),
-                real,
-                agents: agents.chain(["any".into()]).collect(),
-                tools: tools.collect(),
-                calm: Default::default(),
-            }),
-            limits: Limits {
-                max_concurrent_subagents: rng.usize(1..=4),
-                max_conversations: rng.usize(6..30),
-                max_depth: rng.usize(2..=5),
-                max_turns: rng.u32(4..16),
-                max_requests: rng.u64(10..60),
-                completion_notify: notify[rng.usize(..3)],
-                stall_timeout_ms: if real { 60_000 } else { 1000 },
-                ..Limits::default()
-            },
-            folder,
-            archived: rng.u8(..4) > 0,
-            disk: if real {
-                FaultyDisk::new()
-            } else {
-                FaultyDisk::inline()
-            },
-        }
-    }
-
-    fn storage(&self) -> PathBuf {
-        self.folder.path().join("archive")
-    }
-
-    fn player(&self, name: &str, witness: &Arc<Witness>) -> Player {
-        Player {
-            info: ModelInfo::new(name),
-            cast: self.cast.clone(),
-            witness: witness.clone(),
-        }
-    }
-
-    async fn supervisor(&self, witness: &Arc<Witness>) -> Result<Supervisor> {
-        let backoff = Duration::from_millis(if self.cast.real { 1 } else { 100 });
-        let mut builder = (self.disk.under(Supervisor::builder()))
-            .model(self.player(FOREIGN_MODEL, witness))
-            .agent(Agent::new("any", "Does anything.").tools(["*", "subagent", FORBIDDEN]))
-            .restart(RestartPolicy {
-                backoff,
-                ..RestartPolicy::default()
-            })
-            .workspace(self.folder.path().join("workspace"));
-        builder.root.seed = Some(self.seed);
-        builder = self
-            .stress
-            .agents
-            .iter()
-            .cloned()
-            .fold(builder, |builder, agent| builder.agent(agent));
-        if self.archived {
-            builder = builder.archive(self.storage());
-        }
-        (self.stress.configure)(builder).start().await
-    }
-
-    async fn session(&self, supervisor: &Supervisor, witness: &Arc<Witness>) -> Result<Session> {
-        let built_in = self.cast.real.then(tools::built_in).into_iter().flatten();
-        let own = self.stress.tools.iter().map(|(tool, _)| tool.clone());
-        let granted: Vec<_> = built_in.chain(own).chain([work_tool("work")]).collect();
-        let names: Vec<_> = granted
-            .iter()
-            .map(|tool| tool.definition().name.clone())
-            .collect();
-        let builder = supervisor
-            .session(SESSION)
-            .model(self.player("own/model", witness))
-            .limits(self.limits);
-        let all = granted.into_iter().chain([work_tool(FORBIDDEN)]);
-        all.fold(builder, |builder, tool| builder.tool(witness.watch(tool)))
-            .grant_only(names)
-            .await
     }
 }
 

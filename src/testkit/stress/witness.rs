@@ -150,11 +150,9 @@ impl Tool for Watched {
 
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         Box::pin(async move {
-            let (witness, name, place) = (
-                &self.witness,
-                self.definition().name.clone(),
-                cx.place().clone(),
-            );
+            let witness = &self.witness;
+            let name = self.definition().name.clone();
+            let place = cx.place().clone();
             let _at_work = witness.begin(&place);
             let unrun = *witness
                 .evidence

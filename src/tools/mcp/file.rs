@@ -1,19 +1,14 @@
 //! The `mcpServers` format.
 
-use std::{
-    collections::BTreeMap, env, fs, io::ErrorKind, num::NonZeroU64, path::Path, time::Duration,
-};
+use std::{collections::BTreeMap, env, num::NonZeroU64, time::Duration};
 
 use serde::Deserialize;
 
-use crate::protocol::text;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 /// Shorter values are no keys, and hiding them would garble messages.
 const MIN_SECRET_BYTES: usize = 8;
 
-#[derive(Deserialize)]
-struct File {
+#[derive(Default, Deserialize)]
+pub(super) struct File {
     #[serde(rename = "mcpServers", alias = "servers")]
     servers: BTreeMap<String, Entry>,
 }
@@ -36,32 +31,18 @@ pub(super) struct Entry {
     startup_timeout_ms: Option<NonZeroU64>,
 }
 
-/// The servers that are turned on, by name.
-pub(super) fn read(path: &Path) -> Result<BTreeMap<String, Entry>, String> {
-    let bytes = match fs::metadata(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        Ok(file) if !file.is_file() => return Err("it is not a regular file".into()),
-        Ok(file) if file.len() > MAX_FILE_BYTES => {
-            return Err("it is larger than the limit of 1 MiB".into());
+impl File {
+    /// The servers that are turned on, by name.
+    pub fn enabled(mut self) -> Result<BTreeMap<String, Entry>, String> {
+        let servers = &mut self.servers;
+        servers.retain(|_, entry| !entry.disabled && entry.enabled != Some(false));
+        match servers
+            .iter()
+            .find(|(_, entry)| entry.command.is_some() == entry.url.is_some())
+        {
+            Some((name, _)) => Err(format!("server `{name}` needs either `command` or `url`")),
+            None => Ok(self.servers),
         }
-        _ => fs::read(path).map_err(|error| error.to_string())?,
-    };
-    let mut text = text::decode(&bytes).into_owned();
-    json_strip_comments::strip(&mut text).map_err(|error| format!("not valid JSON: {error}"))?;
-    if matches!(text.trim(), "" | "{}") {
-        return Ok(BTreeMap::new());
-    }
-    let json: serde_json::Value = text
-        .parse()
-        .map_err(|error| format!("not valid JSON: {error}"))?;
-    let File { mut servers } = serde_path_to_error::deserialize(json).map_err(|e| e.to_string())?;
-    servers.retain(|_, entry| !entry.disabled && entry.enabled != Some(false));
-    match servers
-        .iter()
-        .find(|(_, entry)| entry.command.is_some() == entry.url.is_some())
-    {
-        Some((name, _)) => Err(format!("server `{name}` needs either `command` or `url`")),
-        None => Ok(servers),
     }
 }
 

@@ -9,9 +9,12 @@ mod tool;
 
 use std::{fmt, path::Path, sync::Arc};
 
-use self::server::Server;
+use self::{file::File, server::Server};
 use super::ToolSource;
-use crate::protocol::{Code, Result};
+use crate::{
+    config,
+    protocol::{Code, Result},
+};
 
 /// The servers of an `mcp.json` file. Their tools are named `mcp__<server>__<tool>`.
 ///
@@ -33,7 +36,8 @@ impl McpServers {
     /// servers.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let servers = file::read(path)
+        let servers = config::file::json::<File>(path)?
+            .enabled()
             .and_then(Server::all)
             .map_err(|cause| Code::InvalidRequest.with(format!("{}: {cause}", path.display())))?;
         Ok(Self(servers))

@@ -9,8 +9,8 @@ use tokio::time::timeout;
 use super::{
     connection::{Connection, cause},
     file::Entry,
-    tool::valid_name,
 };
+use crate::protocol::text::as_name;
 
 /// Leaves a tool's own name 17 of the 64 characters that providers allow.
 const MAX_NAME_BYTES: usize = 40;
@@ -30,7 +30,7 @@ impl Server {
     pub fn all(entries: BTreeMap<String, Entry>) -> Result<Vec<Arc<Self>>, String> {
         let mut servers = Vec::new();
         for (name, entry) in entries {
-            let valid = valid_name(name.trim());
+            let valid = as_name(name.trim());
             if valid.is_empty() || valid.len() > MAX_NAME_BYTES {
                 return Err(format!(
                     "server `{name}` needs a name of 1 to {MAX_NAME_BYTES} characters"

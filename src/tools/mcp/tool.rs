@@ -32,13 +32,13 @@ impl ToolSource for Source {
             let mut listed = listing.await?.items;
             // Names that are valid as they are keep them, and the order is the same each time.
             listed.sort_by_cached_key(|tool| {
-                (valid_name(&tool.name) != tool.name, tool.name.clone())
+                (text::as_name(&tool.name) != tool.name, tool.name.clone())
             });
             listed.dedup_by(|a, b| a.name == b.name);
 
             let mut tools = BTreeMap::<String, Arc<dyn Tool>>::new();
             for tool in listed {
-                let mut name = server.prefix.clone() + &valid_name(&tool.name);
+                let mut name = server.prefix.clone() + &text::as_name(&tool.name);
                 if name.len() > MAX_NAME_BYTES || tools.contains_key(&name) {
                     name = format!(
                         "{}_{:08x}",
@@ -54,11 +54,6 @@ impl ToolSource for Source {
             Ok(tools.into_values().collect())
         })
     }
-}
-
-/// `name` in the characters that every provider accepts.
-pub(super) fn valid_name(name: &str) -> String {
-    name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
 }
 
 /// FNV-1a. Names are kept in histories and grants, so this must never change, as std's hash may.

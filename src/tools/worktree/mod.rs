@@ -7,9 +7,9 @@ mod tests;
 
 use std::{
     ffi::OsString,
-    fs::{self, File},
+    fs::{self, DirBuilder, File},
     io::ErrorKind,
-    os::unix::ffi::OsStringExt,
+    os::unix::{ffi::OsStringExt, fs::DirBuilderExt},
     path::{self, Path, PathBuf},
     process::{Command, Output},
 };
@@ -37,6 +37,8 @@ pub(crate) struct Worktree {
     pub branch: String,
     /// The commit that it began from.
     pub base: String,
+    /// The top of the checkout that it was opened from.
+    origin: PathBuf,
     /// The `.git` folder that all the repository's worktrees share.
     repository: PathBuf,
 }
@@ -62,6 +64,7 @@ impl Worktree {
         let mut worktree = Self {
             cwd: path.join(subfolder),
             path,
+            origin: as_path(ask(&["--show-toplevel"])?),
             branch: branch.into(),
             base: base.map_or_else(latest_commit, |base| Ok(base.into()))?,
             repository: (cwd.join(as_path(repository)).canonicalize())
@@ -83,6 +86,14 @@ impl Worktree {
             ));
         }
         Ok(worktree)
+    }
+
+    /// The part of the worktree that answers to `folder`, if that holds any of the checkout.
+    pub fn counterpart(&self, folder: &Path) -> Option<PathBuf> {
+        match folder.strip_prefix(&self.origin) {
+            Ok(within) => Some(self.path.join(within).components().collect()),
+            Err(_) => self.origin.starts_with(folder).then(|| self.path.clone()),
+        }
     }
 
     /// Removes the worktree and its branch if nothing changed. Otherwise says what is kept, and why.
@@ -118,10 +129,16 @@ impl Worktree {
                 .arg(&self.path)
                 .arg(&self.base);
         }
-        let added = run(&mut add);
-        added
-            .map(drop)
-            .map_err(|cause| format!("cannot create a worktree: {cause}"))
+        // Git would make it readable by all, also in a folder for temporary files.
+        let private = DirBuilder::new()
+            .mode(0o700)
+            .recursive(true)
+            .create(&self.path);
+        private.map_err(|error| describe(&self.path, error))?;
+        run(&mut add).map(drop).map_err(|cause| {
+            _ = fs::remove_dir(&self.path);
+            format!("cannot create a worktree: {cause}")
+        })
     }
 
     fn changes(&self) -> Result<Option<String>, String> {

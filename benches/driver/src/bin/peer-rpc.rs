@@ -98,10 +98,8 @@ impl Peer for Rpc {
             .spawn()?;
 
         let waiting = Arc::<Mutex<HashMap<u64, oneshot::Sender<Value>>>>::default();
-        let (mut lines, callers) = (
-            BufReader::new(child.stdout.take().ok_or("no stdout")?).lines(),
-            waiting.clone(),
-        );
+        let mut lines = BufReader::new(child.stdout.take().ok_or("no stdout")?).lines();
+        let callers = waiting.clone();
         tokio::spawn(async move {
             while let Ok(Some(line)) = lines.next_line().await {
                 let response: Value = serde_json::from_str(&line).expect("a line of JSON");

@@ -11,7 +11,7 @@ use ratatui::{
 use subagent::{Agent, config::Definitions};
 
 use super::{
-    app::{Form, Intent},
+    intent::{Form, Intent},
     message::Purpose,
     scroll::{self, Cursor, Scroll},
     text::{self, Lines},
@@ -59,7 +59,7 @@ impl Agents {
         let [list, detail, trouble] =
             Layout::vertical([height(agents.len()), Fill(1), height(problems.len())]).areas(area);
 
-        let block = text::panel(&text::counted(agents.len(), "agent"));
+        let block = text::panel(&show::counted(agents.len(), "agent"));
         let longest = agents
             .iter()
             .map(|agent| Line::raw(&agent.name).width())
@@ -86,7 +86,7 @@ impl Agents {
             );
             frame.render_widget(block, detail);
         }
-        let title = text::counted(definitions.problems.len(), "problem");
+        let title = show::counted(definitions.problems.len(), "problem");
         let block = text::panel(&format!("{title} (`subagent agents` lists all)"));
         frame.render_widget(Paragraph::new(problems).block(block), trouble);
     }

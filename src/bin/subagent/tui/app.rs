@@ -3,20 +3,21 @@
 use std::{sync::Arc, time::Duration};
 
 use crossterm::event::{Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
-use subagent::{Info, SubagentId, Usage, config::Definitions};
+use subagent::{SubagentId, config::Definitions};
 use tokio::time::Instant;
 
 use super::{
     agents::Agents,
+    approvals::Approvals,
     chat::Chat,
     conversations::Conversations,
-    editor::Editor,
-    message::{Call, Command, Look, Message, Purpose, is_cut_off},
-    questions::Questions,
+    intent::{Confirm, Form, Intent, Page},
+    message::{Call, Command, Look, Message, Purpose},
     settings::Settings,
-    text,
     transcript::{Tone, Transcript},
+    world::World,
 };
+use crate::show;
 
 /// The exit status after Ctrl-C.
 const INTERRUPTED: u8 = 130;
@@ -30,7 +31,7 @@ pub struct App {
     pub conversations: Conversations,
     pub agents: Agents,
     pub settings: Settings,
-    pub questions: Questions,
+    pub approvals: Approvals,
     /// Has the keyboard before the page.
     pub form: Option<Form>,
     /// Has the keyboard before all else.
@@ -42,78 +43,6 @@ pub struct App {
     esc_counts_from: Instant,
 }
 
-/// What the pages show.
-#[derive(Default)]
-pub struct World {
-    pub main: Option<Info>,
-    /// Depth first.
-    pub tree: Vec<Info>,
-    pub usage: Usage,
-    pub definitions: Arc<Definitions>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Page {
-    Chat,
-    Conversations,
-    Agents,
-    Settings,
-}
-
-/// A text that is being typed for something other than the chat.
-pub struct Form {
-    pub purpose: Purpose,
-    pub editor: Editor,
-}
-
-/// A question to which `y` is yes.
-pub struct Confirm {
-    pub question: String,
-    pub then: Command,
-}
-
-/// What a page makes of a key.
-pub enum Intent {
-    Call(Call),
-    Type(Form),
-    Confirm(Confirm),
-    Open(Page),
-    /// It cannot be done, for this reason.
-    Refuse(String),
-    Leave,
-}
-
-impl Page {
-    pub const ALL: [Self; 4] = [
-        Self::Chat,
-        Self::Conversations,
-        Self::Agents,
-        Self::Settings,
-    ];
-
-    fn step(self, by: usize) -> Self {
-        Self::ALL[(self as usize + by) % Self::ALL.len()]
-    }
-}
-
-impl Form {
-    pub fn new(purpose: Purpose, text: &str) -> Self {
-        let editor = Editor::new(text);
-        Self { purpose, editor }
-    }
-}
-
-impl World {
-    /// The main agent, if it is at work.
-    pub fn busy_main(&self) -> Option<&Info> {
-        self.main.as_ref().filter(|main| !main.status.has_ended())
-    }
-
-    fn is_cut_off(&self) -> bool {
-        self.main.iter().chain(&self.tree).any(is_cut_off)
-    }
-}
-
 impl App {
     pub fn new(draft: &str, now: Instant) -> Self {
         Self {
@@ -123,7 +52,7 @@ impl App {
             conversations: Conversations::default(),
             agents: Agents::default(),
             settings: Settings::default(),
-            questions: Questions::default(),
+            approvals: Approvals::default(),
             form: None,
             confirm: None,
             flash: None,
@@ -166,7 +95,7 @@ impl App {
             Message::Delta(delta) => self.transcript().delta(&delta),
             Message::Looked(look) => self.looked(*look, now),
             Message::Defined(definitions) => self.defined(definitions),
-            Message::Asked(question) => self.questions.push(question, now),
+            Message::Asked(question) => self.approvals.push(question, now),
             Message::Prompted(generation, text) => self.transcript().prompt(generation, text),
             Message::Replied(turn, text) => self.transcript().mend(turn, text),
             Message::Spawned(id) => {
@@ -203,7 +132,7 @@ impl App {
             self.conversations.select(id, &world.tree);
             self.page = Page::Conversations;
         }
-        self.questions.withdraw(&look.withdrawn, now);
+        self.approvals.withdraw(&look.withdrawn, now);
         if !was_cut_off && world.is_cut_off() {
             let text = "Some work was interrupted. /continue carries it on.";
             self.transcript().note(Tone::Warning, text);
@@ -249,8 +178,8 @@ impl App {
         let intent = match control {
             Some('c') => return self.leave(INTERRUPTED),
             Some('l') => return Some(Command::Repaint),
-            Some(letter @ ('y' | 'n')) => self.questions.answer(letter == 'y', now),
-            _ if self.questions.scroll(key) => None,
+            Some(letter @ ('y' | 'n')) => self.approvals.answer(letter == 'y', now),
+            _ if self.approvals.scroll(key) => None,
             _ => self.page_key(key, now),
         };
         match intent? {
@@ -303,8 +232,8 @@ impl App {
         let who = match (self.world.busy_main(), active.count()) {
             (None, 0) => return Some(Command::Exit(status)),
             (Some(_), 0) => "the main agent".into(),
-            (None, count) => text::counted(count, "subagent"),
-            (Some(_), count) => format!("the main agent and {}", text::counted(count, "subagent")),
+            (None, count) => show::counted(count, "subagent"),
+            (Some(_), count) => format!("the main agent and {}", show::counted(count, "subagent")),
         };
         self.confirm = Some(Confirm {
             question: format!("Stop {who}, and leave?"),

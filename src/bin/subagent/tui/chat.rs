@@ -10,13 +10,14 @@ use ratatui::{
 use subagent::{Event, EventKind, Phase};
 
 use super::{
-    app::{Intent, Page, World},
     editor::Editor,
+    intent::{Intent, Page},
     message::{Call, Purpose},
     scroll::Scroll,
     text::{self, Hints},
     transcript::{Tone, Transcript},
     widget,
+    world::World,
 };
 use crate::show;
 

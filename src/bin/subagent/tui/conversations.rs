@@ -12,12 +12,13 @@ use ratatui::{
 use subagent::{Hint, Info, Inspection, SubagentId};
 
 use super::{
-    app::{Confirm, Form, Intent, World},
     editor::Editor,
+    intent::{Confirm, Form, Intent},
     message::{Call, Command, Detail, Purpose, awaits_receipt},
     rows::{self, Columns},
     scroll::{Cursor, Scroll},
     text::{self, Cached, Hints, Lines},
+    world::World,
 };
 use crate::show;
 
@@ -235,10 +236,8 @@ impl Conversations {
                 text::markdown(output, width)
             })
         });
-        let (before, after) = (
-            standing(inspection, inner.width),
-            facts(inspection, inner.width),
-        );
+        let before = standing(inspection, inner.width);
+        let after = facts(inspection, inner.width);
         let follow = self.scroll.overflows() && !inspection.status.has_ended();
         self.scroll
             .draw(frame, inner, &[&before, output, &after], follow);
@@ -285,12 +284,10 @@ fn standing(it: &Inspection, width: u16) -> Lines {
     let activity = &it.activity;
     let mut facts = vec![
         show::duration(activity.elapsed_ms),
-        text::counted(activity.model_turns as usize, "turn"),
-        text::counted(activity.tool_calls as usize, "tool call"),
+        show::counted(activity.model_turns, "turn"),
+        show::counted(activity.tool_calls, "tool call"),
     ];
-    facts.extend(
-        (activity.restarts > 0).then(|| text::counted(activity.restarts as usize, "restart")),
-    );
+    facts.extend((activity.restarts > 0).then(|| show::counted(activity.restarts, "restart")));
     let status = Line::from(vec![
         Span::styled(show::standing(it).1, rows::style(it)),
         format!(" · {}", facts.join(" · ")).into(),

@@ -63,10 +63,8 @@ impl Editor {
         let width = block.inner(area).width;
         // The space stands for the cursor, which needs a cell too.
         let to_cursor = text::fold(&format!("{before} "), width);
-        let (x, y) = (
-            to_cursor[to_cursor.len() - 1].width() - 1,
-            to_cursor.len() - 1,
-        );
+        let x = to_cursor[to_cursor.len() - 1].width() - 1;
+        let y = to_cursor.len() - 1;
         let mut rows = text::fold(&format!("{before}{after} "), width);
         if self.text().is_empty() {
             rows = vec![text::fit(placeholder.dim(), width)];

@@ -10,7 +10,8 @@ use ratatui::{
 
 use super::{
     agents,
-    app::{App, Page},
+    app::App,
+    intent::Page,
     message::Purpose,
     text::{self, Hints},
 };
@@ -29,7 +30,7 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
 
     draw_tabs(frame, top, app);
     let rest = draw_entry(frame, rest, app);
-    let page = app.questions.draw(frame, rest);
+    let page = app.approvals.draw(frame, rest);
     let world = &app.world;
     match app.page {
         Page::Chat => app.chat.draw(frame, page, world),

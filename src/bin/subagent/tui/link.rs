@@ -23,9 +23,9 @@ use tokio::{
 
 use super::{
     message::{Call, Detail, Look, Message, Purpose, awaits_receipt},
-    questions::Question,
+    question::Question,
 };
-use crate::show;
+use crate::{host::Choice, show};
 
 /// The time between two readings of a tree that is active or changing.
 const PACE: Duration = Duration::from_millis(100);
@@ -51,18 +51,20 @@ pub struct Link {
 struct Caller {
     user: Session,
     config: Config,
+    choice: Choice,
     /// Keeps what is said to the main agent in the order in which it was typed.
     floor: Arc<Mutex<()>>,
 }
 
 impl Link {
-    pub async fn new(session: &Session, config: &Config) -> Result<Self> {
+    pub async fn new(session: &Session, config: &Config, choice: &Choice) -> Result<Self> {
         let mut definitions = config.subscribe();
         definitions.mark_changed();
         Ok(Self {
             caller: Caller {
                 user: session.user(),
                 config: config.clone(),
+                choice: choice.clone(),
                 floor: Arc::default(),
             },
             events: session.subscribe().await?.1,
@@ -283,7 +285,9 @@ impl Caller {
             }
             _ => return Err(refusal),
         }
-        self.user.prompt(Task::main(&text)).await?;
+        self.user
+            .prompt(self.choice.apply(Task::main(&text)))
+            .await?;
         Ok(Some(Message::Prompted(main.info().await?.generation, text)))
     }
 

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use subagent::{
-    Delta, Event, Info, Inspection, Notice, Reason, SubagentId, Usage, config::Definitions,
-};
+use subagent::{Delta, Event, Info, Inspection, Notice, SubagentId, Usage, config::Definitions};
 
-use super::{questions::Question, transcript::Turn};
+use super::question::Question;
 
 pub enum Message {
     Input(crossterm::event::Event),
@@ -28,6 +26,13 @@ pub enum Message {
     Done(String),
     /// A call was refused, for this reason.
     Refused(Call, String),
+}
+
+/// One turn of the main agent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    pub generation: u32,
+    pub number: u32,
 }
 
 /// The session at one moment, as the user sees it.
@@ -86,9 +91,4 @@ pub enum Purpose {
 /// Whether it is a top-level subagent that has ended, and the user has yet to look at it.
 pub fn awaits_receipt(info: &Info) -> bool {
     info.depth == 1 && info.status.has_ended() && !info.collected
-}
-
-/// Whether continuing the session would carry it on.
-pub fn is_cut_off(info: &Info) -> bool {
-    info.depth <= 1 && info.resumable && info.reason.is_some_and(Reason::can_continue)
 }

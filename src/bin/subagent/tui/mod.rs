@@ -7,13 +7,15 @@
 
 mod agents;
 mod app;
+mod approvals;
 mod chat;
 mod conversations;
 mod editor;
 mod frame;
+mod intent;
 mod link;
 mod message;
-mod questions;
+mod question;
 mod rows;
 mod screen;
 mod scroll;
@@ -23,6 +25,7 @@ mod tests;
 mod text;
 mod transcript;
 mod widget;
+mod world;
 
 use std::{
     io::{self, IsTerminal},
@@ -40,15 +43,17 @@ use tokio::time::{Instant, sleep_until};
 use self::{
     app::App,
     link::Link,
-    message::{Call, Command, Message, is_cut_off},
+    message::{Call, Command, Message},
     screen::Screen,
     transcript::Tone,
 };
 use crate::{
     cli::Common,
-    host::{self, DefaultGrant, Host, Setup},
+    host::Host,
+    setup::{DefaultGrant, Setup},
     show,
     signals::Signals,
+    variables,
 };
 
 /// The least time between two drawings.
@@ -78,7 +83,7 @@ pub async fn main(common: &Common) -> Result<ExitCode> {
         carry_on: common.carry_on,
         ..Opening::default()
     };
-    run(setup.open(common).await?, opening).await
+    run(Host::start(setup, common).await?, opening).await
 }
 
 pub fn require_terminal() -> Result<()> {
@@ -111,7 +116,7 @@ pub async fn run(host: Host, opening: Opening) -> Result<ExitCode> {
         show::note(format_args!("usage: {}", show::usage_in_full(&usage)));
     }
     if host.archived {
-        let goes_on = |info: &Info| !info.status.has_ended() || is_cut_off(info);
+        let goes_on = |info: &Info| !info.status.has_ended() || show::is_cut_off(info);
         let flag = match tree {
             Ok((all, _)) if all.iter().any(goes_on) => " --continue",
             _ => "",
@@ -124,10 +129,11 @@ pub async fn run(host: Host, opening: Opening) -> Result<ExitCode> {
 
 async fn show(host: &Host, opening: Opening) -> Result<ExitCode> {
     let mut signals = Signals::listen()?;
-    let mut link = Link::new(&host.session, &host.config).await?;
+    let mut link = Link::new(&host.session, &host.config, &host.choice).await?;
     let mut app = App::new(&opening.draft, Instant::now());
     if host.archived {
-        let (archive, id) = (Archive::new(host::storage()?), host.session.id().clone());
+        let archive = Archive::new(variables::storage()?);
+        let id = host.session.id().clone();
         let read = move || archive.session(&id)?.transcript(SubagentId::MAIN);
         match tokio::task::spawn_blocking(read).await? {
             Ok(earlier) => app.transcript().recall(&earlier),

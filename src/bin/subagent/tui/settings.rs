@@ -11,7 +11,7 @@ use ratatui::{
 use subagent::config::{self, Definitions};
 
 use super::{
-    app::{Form, Intent},
+    intent::{Form, Intent},
     message::{Call, Purpose},
     scroll::Cursor,
     text,
@@ -48,10 +48,8 @@ impl Settings {
     }
 
     pub fn draw(&mut self, frame: &mut Frame, area: Rect, definitions: &Definitions) {
-        let (entries, defaults) = (
-            definitions.settings.entries(),
-            config::Settings::default().entries(),
-        );
+        let entries = definitions.settings.entries();
+        let defaults = config::Settings::default().entries();
         let [list, about] = Layout::vertical([Fill(1), Length(4)]).areas(area);
         let block = text::panel("Saved at once, for every session");
         let inner = block.inner(list);

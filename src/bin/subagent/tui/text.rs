@@ -22,10 +22,6 @@ pub type Lines = Vec<Line<'static>>;
 /// Keys with what they do, the most useful first.
 pub type Hints = Vec<(&'static str, &'static str)>;
 
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 pub fn panel(title: &str) -> Block<'static> {
     let block = Block::bordered()
         .border_type(BorderType::Rounded)

@@ -14,19 +14,13 @@ use subagent::{
 };
 
 use super::{
-    message::Call,
+    message::{Call, Turn},
     text::{self, Cached, Lines},
 };
 use crate::show;
 
 /// More notices than this at once are counted, not listed.
 const MOST_NOTICES: usize = 4;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    generation: u32,
-    number: u32,
-}
 
 /// Where in its turn an entry belongs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -260,7 +254,7 @@ impl Transcript {
                 .iter()
                 .filter(|notice| notice.status == status)
                 .count();
-            let text = format!("{} {status}", text::counted(count, "subagent"));
+            let text = format!("{} {status}", show::counted(count, "subagent"));
             (count > 0).then(|| (Tone::of(status), text))
         };
         let ends = [

@@ -9,9 +9,9 @@ use ratatui::{
 use subagent::{Status, config::WidgetMode};
 
 use super::{
-    app::World,
     rows::{self, Columns},
     text,
+    world::World,
 };
 use crate::show;
 

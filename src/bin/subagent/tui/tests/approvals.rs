@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use subagent::tool_fn;
 
 use super::*;
-use crate::tui::{ask_before_bash, questions};
+use crate::tui::{ask_before_bash, question};
 
 fn parts(prompt: &str) -> Vec<Step> {
     let bash = |command: &str| Step::call("bash", json!({"command": command}));
@@ -92,7 +92,7 @@ async fn a_question_goes_with_its_call() {
 fn nothing_of_a_command_is_hidden() {
     let hidden = json!({"command": "ls\r\u{200b}\u{202e}\x1b 'é'", "timeout": 5});
     assert_eq!(
-        questions::command(&hidden.to_string()),
+        question::command(&hidden.to_string()),
         r"ls\r\u{200b}\u{202e}\u{1b} 'é'"
     );
     for doubtful in [
@@ -100,6 +100,6 @@ fn nothing_of_a_command_is_hidden() {
         r#"{"command":"ls","x":1}"#,
         "{",
     ] {
-        assert_eq!(questions::command(doubtful), doubtful);
+        assert_eq!(question::command(doubtful), doubtful);
     }
 }

@@ -96,7 +96,9 @@ impl Ui {
         let session = supervisor.session("test").await.unwrap();
         Self {
             app: App::new("", Instant::now()),
-            link: Link::new(&session, &config).await.unwrap(),
+            link: Link::new(&session, &config, &Default::default())
+                .await
+                .unwrap(),
             model,
             session,
             exit: None,

@@ -1,4 +1,4 @@
-//! Tool calls that wait for a yes or a no.
+//! The questions that wait for an answer, of which the first is shown.
 //!
 //! The answers are Ctrl-Y and Ctrl-N, which no text contains. So a question takes no key from
 //! whatever is being typed, and no such key can answer it.
@@ -12,13 +12,12 @@ use ratatui::{
     style::Stylize,
     text::Line,
 };
-use serde::Deserialize;
-use subagent::{Approval, SubagentId};
 use tokio::time::Instant;
 
 use super::{
-    app::Intent,
+    intent::Intent,
     message::Call,
+    question::Question,
     scroll::{self, Scroll},
     text::{self, Cached},
 };
@@ -26,14 +25,8 @@ use super::{
 /// An answer that comes sooner than this was meant for the question before.
 const GLANCE: Duration = Duration::from_millis(400);
 
-pub struct Question {
-    number: u64,
-    title: String,
-    command: String,
-}
-
 #[derive(Default)]
-pub struct Questions {
+pub struct Approvals {
     waiting: VecDeque<Question>,
     first: Option<Showing>,
 }
@@ -46,41 +39,7 @@ struct Showing {
     is_read: bool,
 }
 
-impl Question {
-    pub fn new(number: u64, approval: &Approval) -> Self {
-        let (place, question) = (&approval.place, &approval.question);
-        let title = match place.subagent {
-            SubagentId::MAIN => format!("{question} The main agent asks"),
-            id => format!("{question} {id} ({}) asks", place.agent),
-        };
-        let command = command(&approval.arguments);
-        Self {
-            number,
-            title,
-            command,
-        }
-    }
-}
-
-/// The command in `arguments`, or all of them if there is any doubt, with nothing invisible.
-pub fn command(arguments: &str) -> String {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Bash {
-        command: String,
-        #[serde(rename = "timeout")]
-        _timeout: Option<f64>,
-    }
-    let command =
-        serde_json::from_str(arguments).map_or(arguments.into(), |bash: Bash| bash.command);
-    let visible = |c: char| match c {
-        ' '..='~' | '\n' | '\t' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    };
-    command.chars().map(visible).collect()
-}
-
-impl Questions {
+impl Approvals {
     pub fn push(&mut self, question: Question, now: Instant) {
         self.change(now, |waiting| waiting.push_back(question));
     }

@@ -163,6 +163,10 @@ async fn hold<P: Peer>(
         let slot = timeout(PATIENCE, slots.clone().acquire_owned()).await??;
         let (peer, prompt) = (peer.clone(), prompt.clone());
         tasks.spawn(async move { peer.run(&prompt, Some(slot)).await.map(drop) });
+        // A task that has only handed its subagent over is no part of what that costs.
+        while let Some(ended) = tasks.try_join_next() {
+            ended??;
+        }
     }
     drop(timeout(PATIENCE, slots.acquire_many(concurrency.try_into()?)).await??);
     let (spawn_ms, spawn_cpu_ms) = (ms(begun), process.cpu_ms() - cpu_before);

@@ -12,7 +12,12 @@ use std::{
 };
 
 use bench_common::{Answer, FirstText, Peer, Process, Result, SYSTEM_PROMPT};
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::{Value, json};
+use subagent::Status;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::{Child, ChildStdin, Command},
@@ -23,14 +28,30 @@ use tokio::{
 struct Rpc {
     child: Child,
     stdin: tokio::sync::Mutex<ChildStdin>,
-    waiting: Arc<Mutex<HashMap<u64, oneshot::Sender<Value>>>>,
+    waiting: Arc<Mutex<HashMap<u64, oneshot::Sender<String>>>>,
     next_id: AtomicU64,
     held: Mutex<Vec<Value>>,
 }
 
+#[derive(Deserialize)]
+struct Response<T> {
+    id: u64,
+    result: Option<T>,
+}
+
+#[derive(Deserialize)]
+struct Reply<T> {
+    results: Vec<T>,
+}
+
+#[derive(Deserialize)]
+struct Ended {
+    status: Status,
+}
+
 impl Rpc {
     /// The results of one call of the `subagent` tool.
-    async fn call(&self, params: Value) -> Result<Value> {
+    async fn call<T: DeserializeOwned>(&self, params: Value) -> Result<Vec<T>> {
         let (id, (reply, replied)) = (self.next_id.fetch_add(1, Relaxed), oneshot::channel());
         self.waiting.lock().unwrap().insert(id, reply);
         let request = json!({"jsonrpc": "2.0", "id": id, "method": "subagent", "params": params});
@@ -39,18 +60,22 @@ impl Rpc {
             .await
             .write_all(format!("{request}\n").as_bytes())
             .await?;
-        let mut response = replied.await?;
-        match response["result"]["results"][0]["ok"] == true {
-            true => Ok(response["result"]["results"].take()),
-            false => Err(response.to_string().into()),
+        let line = replied.await?;
+        let response: Response<Reply<T>> = serde_json::from_str(&line)?;
+        Ok(response.result.ok_or(line)?.results)
+    }
+
+    /// The result of a call with one item.
+    async fn item(&self, params: Value) -> Result<Value> {
+        match self.call::<Value>(params).await?.pop() {
+            Some(item) if item["ok"] == true => Ok(item),
+            other => Err(json!(other).to_string().into()),
         }
     }
 
     async fn act(&self, action: &str, id: &Value) -> Result<Value> {
-        Ok(self
-            .call(json!({"action": action, "subagentIds": [id]}))
-            .await?[0]
-            .take())
+        self.item(json!({"action": action, "subagentIds": [id]}))
+            .await
     }
 }
 
@@ -97,16 +122,15 @@ impl Peer for Rpc {
             .kill_on_drop(true)
             .spawn()?;
 
-        let waiting = Arc::<Mutex<HashMap<u64, oneshot::Sender<Value>>>>::default();
+        let waiting = Arc::<Mutex<HashMap<u64, oneshot::Sender<String>>>>::default();
         let mut lines = BufReader::new(child.stdout.take().ok_or("no stdout")?).lines();
         let callers = waiting.clone();
         tokio::spawn(async move {
             while let Ok(Some(line)) = lines.next_line().await {
-                let response: Value = serde_json::from_str(&line).expect("a line of JSON");
-                let caller = response["id"]
-                    .as_u64()
-                    .and_then(|id| callers.lock().unwrap().remove(&id));
-                let _ = caller.expect("a response to a request").send(response);
+                let response: Response<IgnoredAny> =
+                    serde_json::from_str(&line).expect("a response");
+                let caller = callers.lock().unwrap().remove(&response.id);
+                let _ = caller.expect("a response to a request").send(line);
             }
             callers.lock().unwrap().clear();
         });
@@ -122,7 +146,7 @@ impl Peer for Rpc {
 
     async fn run(&self, prompt: &str, first: FirstText) -> Result<Answer> {
         let spawn = json!({"action": "spawn", "spawns": [{"agent": "reader", "label": "bench", "prompt": prompt}]});
-        let id = self.call(spawn).await?[0]["subagentId"].take();
+        let id = self.item(spawn).await?["subagentId"].take();
         if first.is_some() {
             while self.act("inspect", &id).await?["latestText"].is_null() {
                 tokio::time::sleep(Duration::from_millis(20)).await;
@@ -146,14 +170,12 @@ impl Peer for Rpc {
 
     async fn cancel_all(&self, _: JoinSet<Result<()>>) -> Result<usize> {
         let ids = std::mem::take(&mut *self.held.lock().unwrap());
-        let results = self
+        let ended: Vec<Ended> = self
             .call(json!({"action": "cancel", "subagentIds": ids}))
             .await?;
-        Ok(results
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter(|result| result["status"] == "cancelled")
+        Ok(ended
+            .iter()
+            .filter(|ended| ended.status == Status::Cancelled)
             .count())
     }
 

@@ -2,7 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use serde_json::Value;
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::Subagent;
 use crate::{
@@ -159,7 +162,13 @@ impl Session {
     /// # }
     /// ```
     pub async fn call(&self, tool: Delegation, arguments: Value) -> Result<Value> {
-        self.client.delegate(tool, arguments).await
+        Ok(json!(self.client.delegate(tool, arguments).await?))
+    }
+
+    /// [`call`](Self::call) with the reply as JSON text, which costs less when it is only passed on.
+    pub async fn call_raw(&self, tool: Delegation, arguments: Value) -> Result<Box<RawValue>> {
+        let reply = self.client.delegate(tool, arguments).await?;
+        Ok(to_raw_value(&reply).expect("a reply is JSON"))
     }
 
     /// Gives a prompt to the *main agent*: a conversation at the root that takes no slot and no

@@ -7,19 +7,25 @@ use crate::{
     actors::{Client, Seen},
     protocol::{
         Code, Info, Result,
-        wire::{self, Target, full},
+        wire::{
+            self, Target,
+            full::{
+                self,
+                reply::{self, Item, Reply},
+            },
+        },
     },
 };
 
 impl Client {
-    pub(super) async fn full(&self, arguments: Value) -> Result<Value> {
+    pub(super) async fn full(&self, arguments: Value) -> Result<Reply> {
         let (action, call) = full::parse(arguments, self.limits().await.max_tasks_per_call)?;
         let (mut items, mut timed_out) = (Vec::new(), false);
-        let started = |seen: Seen| full::started(&self.info(&seen));
-        let good = |seen: Seen| full::good(&self.info(&seen));
+        let started = |seen: Seen| reply::started(&self.info(&seen));
+        let good = |seen: Seen| reply::good(&self.info(&seen));
         match call {
             full::Call::Agents => {
-                items.extend(self.agents().await.iter().map(|agent| full::agent(agent)))
+                items.extend(self.agents().await.iter().map(|agent| reply::agent(agent)))
             }
             full::Call::List {
                 statuses,
@@ -29,7 +35,7 @@ impl Client {
                     (statuses.is_empty() || statuses.contains(&info.status))
                         && collected.is_none_or(|c| c == info.collected)
                 };
-                items = full::listed(&self.subtree().await?, self.caller.id, wanted);
+                items = reply::listed(&self.subtree().await?, self.caller.id, wanted);
             }
             full::Call::Spawn(tasks) => {
                 for task in tasks {
@@ -54,8 +60,9 @@ impl Client {
                 let ended = self
                     .collect(self.cancel(ids(&targets)).await?, no_outputs)
                     .await?;
+                items.reserve(ended.len());
                 for (target, seen) in targets.iter().zip(ended) {
-                    items.push(item(Some(target), seen.map(|report| full::good(&report)))?);
+                    items.push(item(Some(target), seen.map(|report| reply::good(&report)))?);
                 }
             }
             full::Call::Inspect(targets) => {
@@ -70,7 +77,7 @@ impl Client {
                         .collect(),
                 );
                 for (target, found) in targets.iter().zip(found) {
-                    items.push(item(Some(target), found.map(|it| full::inspected(&it)))?);
+                    items.push(item(Some(target), found.map(|it| reply::inspected(&it)))?);
                 }
             }
             full::Call::Join {
@@ -86,7 +93,7 @@ impl Client {
                 for (index, report) in reports.into_iter().enumerate() {
                     items.push(item(
                         targets.get(index),
-                        report.map(|it| full::joined(&it)),
+                        report.map(|it| reply::joined(&it)),
                     )?);
                 }
             }
@@ -94,7 +101,7 @@ impl Client {
                 let page = self.page(target.id(), offset).await;
                 items.push(item(
                     Some(&target),
-                    page.map(|(info, text)| full::paged(&info, offset, &text)),
+                    page.map(|(info, text)| reply::paged(&info, offset, &text)),
                 )?);
             }
             full::Call::Remove(targets) => {
@@ -102,19 +109,23 @@ impl Client {
                     let removed = self.remove(target.id()).await;
                     items.push(item(
                         Some(target),
-                        removed.map(|(seen, ids)| full::removed(&self.info(&seen), &ids)),
+                        removed.map(|(seen, ids)| reply::removed(self.info(&seen), &ids)),
                     )?);
                 }
             }
         }
-        Ok(full::reply(action, items, timed_out))
+        Ok(Reply {
+            action,
+            results: items,
+            timed_out,
+        })
     }
 }
 
 /// A failed item is data, unless the whole session is gone.
-fn item(target: Option<&Target>, result: Result<full::Item>) -> Result<full::Item> {
+fn item(target: Option<&Target>, result: Result<Item>) -> Result<Item> {
     match result {
-        Err(error) if error.code != Code::Closed => Ok(full::bad(target, error)),
+        Err(error) if error.code != Code::Closed => Ok(reply::bad(target, error)),
         result => result,
     }
 }

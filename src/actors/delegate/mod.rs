@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use serde::Serialize;
 use serde_json::Value;
 
 use super::{Client, job::Job, toolbox::Offered};
@@ -92,8 +93,10 @@ impl Tool for Delegate {
                     .await
             };
             match reply.await {
-                Ok(reply) => Ok(reply.to_string()),
-                Err(error) => Err(Value::from(wire::full::bad(None, error)).to_string().into()),
+                Ok(reply) => Ok(serde_json::to_string(&reply)?),
+                Err(error) => {
+                    Err(serde_json::to_string(&wire::full::reply::bad(None, error))?.into())
+                }
             }
         })
     }
@@ -104,14 +107,21 @@ fn ids(targets: &[Target]) -> Vec<SubagentId> {
 }
 
 impl Client {
-    pub async fn delegate(&self, tool: Delegation, arguments: Value) -> Result<Value> {
-        match tool {
-            Delegation::Subagent => self.full(arguments).await,
-            Delegation::PiSubagent => self
-                .flat(wire::flat::parse(arguments)?)
-                .await
-                .map(Value::from),
+    pub async fn delegate(
+        &self,
+        tool: Delegation,
+        arguments: Value,
+    ) -> Result<impl Serialize + use<>> {
+        #[derive(Serialize)]
+        #[serde(untagged)]
+        enum Reply {
+            Full(wire::full::reply::Reply),
+            Flat(Vec<Value>),
         }
+        Ok(match tool {
+            Delegation::Subagent => Reply::Full(self.full(arguments).await?),
+            Delegation::PiSubagent => Reply::Flat(self.flat(wire::flat::parse(arguments)?).await?),
+        })
     }
 
     async fn page(&self, id: SubagentId, offset: usize) -> Result<(Info, String)> {

@@ -3,7 +3,11 @@
 use std::{collections::HashMap, io, process::ExitCode};
 
 use futures::{FutureExt, StreamExt};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{
+    Value, json,
+    value::{RawValue, to_raw_value},
+};
 use subagent::{Code, Delegation, Missed, Session, Snapshot};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -24,6 +28,7 @@ const PARSE_ERROR: i32 = -32700;
 const INVALID_REQUEST: i32 = -32600;
 const METHOD_NOT_FOUND: i32 = -32601;
 const INVALID_PARAMS: i32 = -32602;
+const INTERNAL_ERROR: i32 = -32603;
 const REFUSED: i32 = -32000;
 const CANCELLED: i32 = -32800;
 
@@ -56,25 +61,38 @@ fn failure(number: i32, message: impl Into<String>) -> Failure {
     }
 }
 
-fn response(id: Value, outcome: Result<Value, Failure>) -> Value {
-    let (key, value) = match outcome {
-        Ok(result) => ("result", result),
-        Err(Failure {
-            number,
-            code,
-            message,
-        }) => (
-            "error",
-            json!({"code": number, "message": message, "data": {"code": code}}),
-        ),
-    };
-    Value::from_iter([("jsonrpc", "2.0".into()), ("id", id), (key, value)])
+type Outcome = Result<Box<RawValue>, Failure>;
+
+fn success(result: impl Serialize) -> Outcome {
+    to_raw_value(&result).map_err(|error| failure(INTERNAL_ERROR, error.to_string()))
+}
+
+fn response(id: Value, outcome: Outcome) -> impl Serialize {
+    #[derive(Serialize)]
+    struct Response {
+        jsonrpc: &'static str,
+        id: Value,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        result: Option<Box<RawValue>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<Value>,
+    }
+    let error = outcome
+        .as_ref()
+        .err()
+        .map(|it| json!({"code": it.number, "message": it.message, "data": {"code": it.code}}));
+    Response {
+        jsonrpc: "2.0",
+        id,
+        result: outcome.ok(),
+        error,
+    }
 }
 
 struct Server {
     session: Session,
     output: Output,
-    calls: JoinSet<Result<Value, Failure>>,
+    calls: JoinSet<Outcome>,
     /// The request that each call answers, unless that was a notification.
     ids: HashMap<tokio::task::Id, Value>,
     /// The latest call in progress for each request id.
@@ -137,10 +155,7 @@ impl Server {
         }
     }
 
-    async fn answer(
-        &mut self,
-        done: Result<(tokio::task::Id, Result<Value, Failure>), tokio::task::JoinError>,
-    ) {
+    async fn answer(&mut self, done: Result<(tokio::task::Id, Outcome), tokio::task::JoinError>) {
         let (task, outcome) = done.unwrap_or_else(|error| {
             (
                 error.id(),
@@ -184,7 +199,7 @@ impl Server {
                 if let Some(call) = self.cancellable.get(&params["id"]) {
                     call.abort();
                 }
-                Ok(Value::Null)
+                success(())
             }
             // In line, so that its events cover every request that follows it.
             "subscribe" => return self.subscribe(id).await,
@@ -209,7 +224,7 @@ impl Server {
         self.subscription.shutdown().await;
         let (state, events) = match self.session.subscribe().await {
             Ok((tree, events)) => (
-                Ok(json!({"subagents": Vec::from_iter(tree.iter().map(show::summary))})),
+                success(json!({"subagents": Vec::from_iter(tree.iter().map(show::summary))})),
                 Some(events),
             ),
             Err(error) => (Err(error.into()), None),
@@ -235,19 +250,13 @@ impl Server {
     }
 }
 
-async fn call(session: Session, method: String, params: Value) -> Result<Value, Failure> {
-    Ok(match method.as_str() {
-        "subagent" => session.call(Delegation::Subagent, params).boxed().await?,
-        "pi_subagent" => session.call(Delegation::PiSubagent, params).boxed().await?,
-        "user" => {
-            session
-                .user()
-                .call(Delegation::Subagent, params)
-                .boxed()
-                .await?
-        }
-        "notices" => json!(session.notices().await?),
-        "snapshot" => json!(session.snapshot().await?),
+async fn call(session: Session, method: String, params: Value) -> Outcome {
+    let (session, tool) = match method.as_str() {
+        "subagent" => (session, Delegation::Subagent),
+        "pi_subagent" => (session, Delegation::PiSubagent),
+        "user" => (session.user(), Delegation::Subagent),
+        "notices" => return success(session.notices().await?),
+        "snapshot" => return success(session.snapshot().await?),
         "restore" => {
             let snapshot = params
                 .get("snapshot")
@@ -256,7 +265,7 @@ async fn call(session: Session, method: String, params: Value) -> Result<Value, 
                 .restore(Snapshot::from_json(snapshot)?)
                 .boxed()
                 .await?;
-            json!({})
+            return success(json!({}));
         }
         _ => {
             let known = "subagent, pi_subagent, user, notices, snapshot, restore, subscribe, $/cancelRequest";
@@ -265,5 +274,6 @@ async fn call(session: Session, method: String, params: Value) -> Result<Value, 
                 format!("there is no method {method:.80?}; the methods: {known}"),
             ));
         }
-    })
+    };
+    Ok(session.call_raw(tool, params).boxed().await?)
 }

@@ -1,18 +1,16 @@
 //! The `subagent` tool: batches, named agents, recursion.
 
-use std::{collections::BTreeMap, time::Duration};
+pub mod reply;
 
-use serde_json::{Map, Value, json};
+use std::time::Duration;
+
+use serde_json::{Value, json};
 
 use super::{
     Target,
     fields::{Fields, as_word, invalid},
-    next_offset, page, present, result_page, undelivered, unless_empty,
 };
-use crate::protocol::{
-    Agent, DELEGATION_TOOL, Error, Info, Inspection, Report, Result, Status, SubagentId, Task,
-    ToolDefinition, WaitFor,
-};
+use crate::protocol::{DELEGATION_TOOL, Result, Status, SubagentId, Task, ToolDefinition, WaitFor};
 
 const DESCRIPTION: &str = "Delegate to subagents. They run in parallel and see only your prompt, so \
 make it complete. Actions:
@@ -195,144 +193,4 @@ fn addressed(item: Value, name: &str) -> Addressed {
         Ok((id?.id(), fields.required(name)?))
     });
     Addressed { target, text }
-}
-
-pub type Item = Map<String, Value>;
-
-pub fn reply(action: &str, results: Vec<Item>, timed_out: bool) -> Value {
-    let mut reply = present([("action", action.into()), ("results", results.into())]);
-    reply.extend(timed_out.then(|| ("timedOut".into(), true.into())));
-    reply.into()
-}
-
-pub fn bad(target: Option<&Target>, error: Error) -> Item {
-    present([
-        ("ok", false.into()),
-        ("code", json!(error.code)),
-        ("error", error.message.into()),
-        ("subagentId", json!(target.map(|target| &target.0))),
-    ])
-}
-
-pub fn good(info: &Info) -> Item {
-    present([
-        ("ok", true.into()),
-        ("subagentId", json!(info.id)),
-        ("label", json!(info.label)),
-        ("agent", json!(info.setup.agent)),
-        ("generation", info.generation.into()),
-        ("initiatedBy", json!(info.initiated_by)),
-        ("status", json!(info.status)),
-        ("collected", info.collected.into()),
-        ("actionHints", json!(info.hints)),
-        ("reason", json!(info.reason)),
-        ("failure", json!(info.failure)),
-        ("undelivered", undelivered(info)),
-        ("worktree", json!(info.worktree)),
-    ])
-}
-
-fn good_with(info: &Info, more: Item) -> Item {
-    let mut item = good(info);
-    item.extend(more);
-    item
-}
-
-pub fn agent(agent: &Agent) -> Item {
-    let mut item = present([
-        ("ok", true.into()),
-        ("name", json!(agent.name)),
-        ("description", json!(agent.description)),
-        ("source", json!(agent.source)),
-        ("tools", json!(agent.tools)),
-        ("skills", json!(agent.skills)),
-    ]);
-    item.insert("model".into(), json!(agent.model));
-    item.insert("thinking".into(), json!(agent.thinking));
-    item
-}
-
-pub fn started(info: &Info) -> Item {
-    good_with(
-        info,
-        present([("withheldTools", unless_empty(&info.setup.withheld_tools))]),
-    )
-}
-
-/// The top level of `subtree`, which is in depth-first order, each with what is beneath it.
-pub fn listed(subtree: &[Info], parent: SubagentId, wanted: impl Fn(&Info) -> bool) -> Vec<Item> {
-    let mut beneath: BTreeMap<SubagentId, Vec<Value>> = BTreeMap::new();
-    let mut items = Vec::new();
-    for info in subtree.iter().rev() {
-        let mut descendants = beneath.remove(&info.id).unwrap_or_default();
-        descendants.reverse();
-        if info.parent != parent {
-            let mut nested = present([
-                ("subagentId", json!(info.id)),
-                ("label", json!(info.label)),
-                ("agent", json!(info.setup.agent)),
-                ("status", json!(info.status)),
-            ]);
-            nested.insert("descendants".into(), descendants.into());
-            beneath.entry(info.parent).or_default().push(nested.into());
-        } else if wanted(info) {
-            items.push(good_with(
-                info,
-                present([("descendants", descendants.into())]),
-            ));
-        }
-    }
-    items.reverse();
-    items
-}
-
-pub fn inspected(inspection: &Inspection) -> Item {
-    let setup = &inspection.setup;
-    let path = |path: &std::path::Path| path.display().to_string();
-    let details = present([
-        ("phase", json!(inspection.phase)),
-        ("model", json!(setup.model)),
-        ("thinking", json!(setup.thinking)),
-        ("tools", json!(setup.tools)),
-        ("skills", json!(setup.skills)),
-        ("cwd", path(&inspection.cwd).into()),
-        ("timeoutMs", json!(inspection.timeout_ms)),
-        ("maxTurns", inspection.max_turns.into()),
-        ("prompt", json!(inspection.prompt)),
-        ("resumable", inspection.resumable.into()),
-        ("activity", json!(inspection.activity)),
-        ("subtreeUsage", json!(inspection.subtree_usage)),
-        ("latestText", json!(inspection.latest_text)),
-        ("lastTools", json!(inspection.last_tools)),
-        ("steering", json!(inspection.steering)),
-        (
-            "archiveDir",
-            json!(inspection.archive_dir.as_deref().map(path)),
-        ),
-        (
-            "artifactsDir",
-            json!(inspection.artifacts_dir().as_deref().map(path)),
-        ),
-        ("history", json!(inspection.history)),
-    ]);
-    good_with(inspection, details)
-}
-
-pub fn joined(Report { info, output }: &Report) -> Item {
-    let output = output.as_deref().map(page);
-    let next = output.map_or(Value::Null, |output| next_offset(info, output.len()));
-    let mut item = good_with(info, present([("nextOffset", next)]));
-    item.insert("output".into(), output.into());
-    item
-}
-
-pub fn paged(info: &Info, offset: usize, text: &str) -> Item {
-    good_with(info, result_page(info, offset, text))
-}
-
-pub fn removed(info: &Info, ids: &[SubagentId]) -> Item {
-    good_with(
-        info,
-        present([("actionHints", json!([])), ("removedIds", json!(ids))]),
-    )
 }

@@ -1,7 +1,7 @@
 //! Settings: their keys, their file, and overrides given as text.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     io::{self, Write},
     path::Path,
@@ -192,11 +192,11 @@ fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
 
 /// Makes `node` say what `wanted` does, and leaves the rest as it is: order, layout and comments.
 fn amend(node: &CstObject, wanted: &Object) {
-    for field in node.properties() {
-        if field
-            .decoded_name()
-            .is_none_or(|name| !wanted.contains_key(&name))
-        {
+    // Of two fields with one name, the last is the one that is read.
+    let mut kept = BTreeSet::new();
+    for field in node.properties().into_iter().rev() {
+        let name = field.decoded_name();
+        if !name.is_some_and(|name| wanted.contains_key(&name) && kept.insert(name)) {
             field.remove();
         }
     }

@@ -74,7 +74,8 @@ fn keys(providers: &BTreeMap<String, ProviderEntry>, auth: &AuthFile, env: Env) 
 #[derive(Default)]
 struct Search {
     models: Models,
-    /// The models that could be the default.
+    /// The models that could be the default. Those that cannot be used count too, or else one
+    /// unset key would send prompts to another server.
     candidates: Vec<(Rank, String)>,
     /// A default that a variable names.
     named: Option<String>,
@@ -98,16 +99,16 @@ impl Search {
         let id = setup.id;
         let shared = setup.provider(&ModelEntry::default());
         if setup.takes_any_id() {
-            match &shared {
-                Ok(provider) => self.change(|models| models.with_provider(provider.clone())),
-                Err(error) => return self.refuse(id, id.into(), error.clone()),
-            }
             let rank = match setup.has_own_server() {
                 true => Rank::OwnServer,
                 false => Rank::Hosted(HOSTED.iter().position(|hosted| hosted.id == id)),
             };
             self.candidates
                 .push((rank, format!("{id}/{}", setup.usual_model())));
+            match &shared {
+                Ok(provider) => self.change(|models| models.with_provider(provider.clone())),
+                Err(error) => return self.refuse(id, id.into(), error.clone()),
+            }
             // Unlike the listed models below, these are no candidates for the default.
             for model in setup.overridden_ids() {
                 let entry = ModelEntry {
@@ -125,11 +126,9 @@ impl Search {
         }
         for entry in setup.listed() {
             let name = format!("{id}/{}", entry.id.trim());
+            self.candidates.push((Rank::Listed, name.clone()));
             match setup.model(&shared, entry) {
-                Ok(model) => {
-                    self.change(|models| models.with(model));
-                    self.candidates.push((Rank::Listed, name));
-                }
+                Ok(model) => self.change(|models| models.with(model)),
                 Err(error) => self.refuse(id, name, error),
             }
         }

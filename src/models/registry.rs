@@ -180,13 +180,10 @@ impl Models {
             default,
             ..
         } = &*self.0;
-        let has_id = |model: &&Arc<dyn Model>| {
-            (model.info().name.split_once('/')).is_some_and(|(_, own)| own == id)
-        };
         let mut found: Vec<_> = listed
             .iter()
             .chain(default.iter().flatten())
-            .filter(has_id)
+            .filter(|model| has_id(&model.info().name, id))
             .cloned()
             .collect();
         let knowing = open
@@ -199,7 +196,16 @@ impl Models {
     }
 
     fn resolve_bare(&self, id: &str) -> Result<Arc<dyn Model>> {
-        let (found, Inner { listed, open, .. }) = (self.with_id(id), &*self.0);
+        let Inner {
+            listed,
+            open,
+            unusable,
+            ..
+        } = &*self.0;
+        if let Some((_, why)) = unusable.iter().find(|(name, _)| has_id(name, id)) {
+            return Err(Code::UnknownModel.with(why));
+        }
+        let found = self.with_id(id);
         match (&found[..], &open[..]) {
             ([model], _) => Ok(model.clone()),
             // Nobody but this server knows its ids, and no other could be meant.
@@ -261,6 +267,10 @@ impl Models {
         secrets.dedup();
         secrets
     }
+}
+
+fn has_id(name: &str, id: &str) -> bool {
+    name.split_once('/').is_some_and(|(_, own)| own == id)
 }
 
 fn is_id(id: &str) -> bool {

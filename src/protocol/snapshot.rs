@@ -1,6 +1,6 @@
 //! A session's state as a value.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, fmt::Display, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 use uuid::Uuid;
@@ -46,9 +46,10 @@ impl Snapshot {
     /// [`Code::InvalidRequest`], naming the cause, if it is malformed or from a later release.
     pub fn from_json(json: &serde_json::Value) -> Result<Self> {
         // The version comes first: a later format is not a malformed one.
+        let bad = |error: &dyn Display| Code::InvalidRequest.with(format!("bad snapshot: {error}"));
         let version = json.get("version").map(Version::deserialize).transpose();
-        (version.and_then(|_| Self::deserialize(json)))
-            .map_err(|error| Code::InvalidRequest.with(format!("bad snapshot: {error}")))
+        version.map_err(|error| bad(&error))?;
+        serde_path_to_error::deserialize(json).map_err(|error| bad(&error))
     }
 }
 

@@ -80,7 +80,11 @@ pub fn is_in(folder: &Path) -> bool {
 
 /// What comes before any hole that a power cut has left: zeros to the end of a sector or the file.
 fn before_hole(bytes: &[u8]) -> &[u8] {
-    let start = memchr::memchr(0, bytes).unwrap_or(bytes.len());
+    // Zeros among the records, which were synced, are damage and no hole.
+    let last_record = memchr::memmem::rfind(bytes, &[b"\n", RECORD].concat());
+    let synced = last_record.and_then(|at| Some(at + 1 + memchr::memchr(b'\n', &bytes[at + 1..])?));
+    let synced = synced.unwrap_or(0);
+    let start = memchr::memchr(0, &bytes[synced..]).map_or(bytes.len(), |at| synced + at);
     let end = bytes.len().min((start + 1).next_multiple_of(SECTOR));
     match bytes[start..end].iter().all(|byte| *byte == 0) {
         true => &bytes[..start],

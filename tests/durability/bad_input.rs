@@ -141,6 +141,21 @@ async fn a_missing_checkpoint_is_noticed_on_opening() {
 }
 
 #[tokio::test]
+async fn continuing_names_a_subagent_whose_history_is_gone() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let stuck = session.spawn(task([act("stuck")])).await.unwrap();
+    until(|| rig.effects().len() == 1).await;
+    let folder = stuck.info().await.unwrap().archive_dir.unwrap();
+    subagent::testkit::kill_session(&session).await;
+    fs::remove_file(folder.join("events.jsonl")).unwrap();
+
+    let session = rig.open("s").await;
+    let continued = session.continue_interrupted().await.unwrap().pop();
+    assert_refused(continued.unwrap(), Code::NotResumable, "sub-1 is gone");
+}
+
+#[tokio::test]
 async fn a_corrupt_checkpoint_is_noticed_on_continuing_and_starts_no_generation() {
     let with = |messages: Value| json!({"version": 1, "history": {"system": "", "task": 0, "messages": messages}});
     let orphan = json!({"results": [{"callId": "x", "content": "", "isError": false}]});
@@ -236,7 +251,7 @@ async fn a_snapshot_from_a_later_version_or_with_a_path_in_an_id_is_refused() {
         (
             "/tree/records/0/history/checkpoint/run",
             json!("../run"),
-            "UUID",
+            "records[0].history.checkpoint.run: UUID",
         ),
     ] {
         let mut snapshot = sound.clone();
@@ -329,10 +344,13 @@ async fn a_damaged_record_is_not_taken_for_a_torn_line() {
     session.close().await;
     let journal = fs::read_to_string(rig.journal("s")).unwrap();
     let start: String = journal.split_inclusive('\n').take(2).collect();
-    let damaged = start.replace("\"label\"", "label");
-    fs::write(rig.journal("s"), &damaged).unwrap();
-    assert_refused(rig.try_open("s").await, Code::Archive, "line 2 is damaged");
-    assert_eq!(fs::read_to_string(rig.journal("s")).unwrap(), damaged);
+    let mut zeroed = journal.clone();
+    zeroed.replace_range(500..512, &"\0".repeat(12));
+    for damaged in [start.replace("\"label\"", "label"), zeroed] {
+        fs::write(rig.journal("s"), &damaged).unwrap();
+        assert_refused(rig.try_open("s").await, Code::Archive, "line 2 is damaged");
+        assert_eq!(fs::read_to_string(rig.journal("s")).unwrap(), damaged);
+    }
 }
 
 #[tokio::test]

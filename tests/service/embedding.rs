@@ -648,3 +648,22 @@ async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
     first.answer(true);
     assert_completed(&subagent.join().await.unwrap(), "written");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_is_kept_between_the_changes_of_one_reply() {
+    let write = tool_fn("write", "Writes.", |_, _: serde_json::Value| async {
+        Ok("written")
+    });
+    let workspace = tempfile::tempdir().unwrap();
+    let builder = builder(&ScriptedModel::new())
+        .workspace(workspace.path())
+        .tool(write)
+        .max_concurrent(1);
+    let (_supervisor, session) = open(builder.policy(|_, _| async { Verdict::Allow })).await;
+    let both = call("write").and_call("write", json!({"second": true}));
+    let writer = session.spawn(task([both, Step::text("$RESULT")]));
+    let hog = session.spawn(task([Step::text("never").when("never")]));
+    let (writer, _hog) = tokio::try_join!(writer, hog).unwrap();
+    let report = tokio::time::timeout(Duration::from_secs(60), writer.join()).await;
+    assert_completed(&report.unwrap().unwrap(), "written");
+}

@@ -151,10 +151,10 @@ impl Client {
     /// All begin in one step, so that no parent finds a child that is about to go on ended.
     pub async fn carry_on(&self, main: bool) -> Result<Vec<Result<Seen>>> {
         let cut_off = self.session.peek(move |state| {
-            let wanted = state
-                .tree
-                .cut_off()
-                .filter(|record| (record.id == SubagentId::MAIN) == main);
+            let wanted = state.tree.cut_off().filter(|record| match record.id {
+                SubagentId::MAIN => main && record.history.exists(),
+                _ => !main,
+            });
             Ok(Vec::from_iter(wanted.cloned()))
         });
         let (caller, mut works) = (self.caller, Vec::new());
@@ -177,6 +177,7 @@ impl Client {
     }
 
     async fn followup(&self, record: Arc<Record>, prompt: Option<String>) -> Result<Work> {
+        record.check_history()?;
         let plan = self
             .planner(&*self.definitions().await)
             .next(&record.setup)?;

@@ -101,7 +101,7 @@ impl Client {
                 .into_iter()
                 .for_each(|report| report.info.collect(caller)),
             Err(error) if !self.session.has_closed_cleanly() => return Err(error),
-            // The journal fails, or the session has closed since: results go without receipts.
+            // The journal fails, or the session has closed since: no receipt is promised.
             Ok(false) | Err(_) => {}
         }
         Ok(reports)

@@ -125,6 +125,7 @@ impl State {
                 ..Course::default()
             },
             waits: Default::default(),
+            queue: Default::default(),
             shown: Vec::new(),
             last_tools: Default::default(),
             joiners: Vec::new(),

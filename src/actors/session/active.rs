@@ -29,6 +29,8 @@ pub struct Active {
     pub course: Course,
     /// The calls of the current turn that do nothing but wait.
     pub waits: BTreeSet<u32>,
+    /// Its unfinished calls that go one after the other, so that all but the first wait too.
+    pub queue: BTreeSet<u32>,
     /// What each call's result will show the model, to be recorded along with that result.
     pub shown: Vec<(u32, Shown)>,
     pub last_tools: VecDeque<String>,
@@ -91,7 +93,9 @@ impl Active {
 
     /// Whether it has unfinished calls, and all of them only wait.
     pub fn only_waits(&self) -> bool {
-        !self.waits.is_empty() && self.waits.len() == self.transcript.open_calls().count()
+        let behind = self.queue.iter().skip(1);
+        let waiting = self.waits.len() + behind.filter(|it| !self.waits.contains(it)).count();
+        waiting > 0 && waiting == self.transcript.open_calls().count()
     }
 }
 

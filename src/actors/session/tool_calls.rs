@@ -1,6 +1,6 @@
 //! The steps that a generation's tool calls take.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{State, active::Shown, slots::Gate};
 use crate::{
@@ -16,6 +16,11 @@ impl State {
     pub fn awaits(&mut self, job: &Job, call: u32) {
         self.active(job.id()).waits.insert(call);
         self.rebalance(job.id());
+    }
+
+    /// Each of these calls will wait until the one before it has its result.
+    pub fn queue_calls(&mut self, job: &Job, calls: BTreeSet<u32>) {
+        self.active(job.id()).queue = calls;
     }
 
     pub fn start_tool(
@@ -62,6 +67,7 @@ impl State {
             return;
         }
         active.waits.remove(&call);
+        active.queue.remove(&call);
         let shown: Vec<_> = active.shown.extract_if(.., |(by, _)| *by == call).collect();
         let (tool, is_error) = (text::head(tool, 64).into(), result.is_error);
         self.rules().emit(

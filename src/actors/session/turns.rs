@@ -86,6 +86,7 @@ impl State {
         let is_restart = self.latest(id).turns > 0;
         let active = self.active(id);
         active.waits.clear();
+        active.queue.clear();
         active.shown.clear();
         active.course.recap |= is_restart;
         Some((take(&mut active.course.backoff), active.course.answered))

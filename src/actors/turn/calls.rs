@@ -1,6 +1,6 @@
 //! Running the tool calls of one reply.
 
-use std::{panic, sync::Arc};
+use std::{collections::BTreeSet, panic, sync::Arc};
 
 use tokio::{sync::oneshot, task::JoinSet};
 use tracing::Instrument;
@@ -33,8 +33,16 @@ impl Turns {
         let Message::Assistant(parts) = reply else {
             return;
         };
+        let calls = || (first_call..).zip(Part::calls_of(parts));
+        let in_order = calls().filter(|(_, call)| IN_ORDER.contains(&&*call.name));
+        let in_order = BTreeSet::from_iter(in_order.map(|(number, _)| number));
+        if in_order.len() > 1 {
+            let queue = in_order.clone();
+            self.job
+                .tell(move |state, job| state.queue_calls(job, queue));
+        }
         let (mut running, mut last_in_order) = (JoinSet::new(), None);
-        for (number, call) in (first_call..).zip(Part::calls_of(parts)) {
+        for (number, call) in calls() {
             let span = tracing::info_span!(
                 parent: &self.job.span,
                 "execute_tool",
@@ -42,8 +50,8 @@ impl Turns {
                 gen_ai.tool.name = call.name,
                 gen_ai.tool.call.id = call.id,
             );
-            let (over, is_over) = IN_ORDER
-                .contains(&&*call.name)
+            let (over, is_over) = in_order
+                .contains(&number)
                 .then(oneshot::channel::<()>)
                 .unzip();
             let busy = self.busy.clone();
@@ -86,11 +94,6 @@ impl Call {
     async fn run(mut self) -> Option<()> {
         let permitted = self.permit().await;
         if let Some(earlier) = self.after.take() {
-            // The earlier call may be waiting for an approval, and then so is this one.
-            if self.job.session.env.options.policy.is_some() {
-                let number = self.cx.call();
-                self.job.tell(move |state, job| state.awaits(job, number));
-            }
             let _ = earlier.await;
         }
         let outcome = match permitted {

@@ -126,9 +126,7 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> io::Result
         }
     }
     if state(session, &tree) == "interrupted" {
-        show::print(format_args!(
-            "\nto carry on: subagent run --session {id} --continue"
-        ))?;
+        show::print(format_args!("\n{}", show::how_to_carry_on(id)))?;
     }
     Ok(())
 }

@@ -155,10 +155,7 @@ pub async fn finish(
         show::note(format_args!("usage: {}", show::usage_in_full(&usage)));
     }
     if signalled.is_some() && host.archived {
-        show::note(format_args!(
-            "to carry on, with the flags of this run: subagent run --session {} --continue",
-            host.session.id()
-        ));
+        show::note(show::how_to_carry_on(host.session.id()));
     }
     Ok(signalled.unwrap_or(ExitCode::from(u8::from(worst.status != Status::Completed))))
 }

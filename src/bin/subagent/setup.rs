@@ -158,8 +158,8 @@ fn grant(common: &Common, default: DefaultGrant, mcp_families: Vec<String>) -> V
 async fn models(common: &Common, config: &Config) -> Result<Models> {
     let folder = config::agent_folder(variable).unwrap_or_default();
     let models = Models::discover(&folder, variable)?;
-    let no_default =
-        (models.default_model().err()).map(|why| format!("{why}\n`subagent demo` needs no model."));
+    let no_default = (models.default_model().err())
+        .map(|why| format!("{why}\n--model chooses a model, and `subagent demo` needs none."));
     let Some(name) = &common.model else {
         return no_default.map_or(Ok(models), |why| Err(anyhow!(why)));
     };

@@ -106,6 +106,13 @@ pub fn is_cut_off(info: &Info) -> bool {
     info.depth <= 1 && info.resumable && info.reason.is_some_and(Reason::can_continue)
 }
 
+pub fn how_to_carry_on(id: &subagent::SessionId) -> String {
+    format!(
+        "to carry on: subagent run --session {id} --continue\n\
+         Add the --tools and --allow-path that it had: a session remembers no grants."
+    )
+}
+
 /// Tokens, and dollars where the price is known.
 pub fn usage(usage: &Usage) -> String {
     match usage.cost {

@@ -158,6 +158,19 @@ async fn saving_creates_a_file_but_never_replaces_an_unreadable_one() {
 }
 
 #[tokio::test]
+async fn a_save_takes_effect_where_a_key_is_written_twice() {
+    let scratch = Scratch::new();
+    scratch.write(
+        FILE,
+        r#"{"runtime": {"maxTurns": 6}, "runtime": {"maxTurns": 7}}"#,
+    );
+    let config = Config::load(scratch.sources()).unwrap();
+    config.save("runtime.maxTurns", "8").await.unwrap();
+    let reloaded = Config::load(scratch.sources()).unwrap();
+    assert_eq!(reloaded.current().await.settings.runtime.max_turns, 8);
+}
+
+#[tokio::test]
 async fn comments_are_read_past_and_outlive_a_save() {
     let scratch = Scratch::new();
     let file = |runtime: &str| {

@@ -189,6 +189,23 @@ fn errors_name_the_file_and_the_cause_but_no_key() {
 }
 
 #[test]
+fn an_unset_key_sends_no_prompt_to_another_server() {
+    let listed = json!({"p": {"baseUrl": URL, "apiKey": "$UNSET", "models": [{"id": "m"}]}});
+    let proxied = json!({"anthropic": {"baseUrl": URL, "apiKey": "$UNSET"}});
+    let file = |providers: &_| json!({"providers": providers}).to_string();
+    for providers in [&listed, &proxied] {
+        let files = [("models.json", &*file(providers).into_bytes())];
+        assert!(refusal(&[("OPENAI_API_KEY", "k")], &files).contains("UNSET"));
+    }
+    let models = discover(
+        &[("OPENAI_BASE_URL", URL)],
+        &[("models.json", file(&listed).as_bytes())],
+    );
+    let error = models.unwrap().resolve("m").err().unwrap();
+    assert!(error.message.contains("UNSET"), "{error}");
+}
+
+#[test]
 fn an_unusable_provider_spoils_no_other() {
     let file =
         json!({"providers": {"p": {"baseUrl": URL, "api": "other-api", "models": [{"id": "m"}]}}});
@@ -197,7 +214,7 @@ fn an_unusable_provider_spoils_no_other() {
         &[("models.json", file.to_string().as_bytes())],
     );
     let models = models.unwrap();
-    assert!(models.default_model().is_ok());
+    assert!(models.resolve("openai/any").is_ok());
     let error = models.resolve("p/m").err().unwrap().message;
     assert!(
         error.contains("models.json") && error.contains("other-api"),

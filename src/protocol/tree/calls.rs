@@ -94,9 +94,8 @@ impl Tree {
         let by = record.latest.initiated_by;
         if !record.latest.has_ended() {
             Err(Code::Active.with(format!("{id} is still at work: steer it, or join it first")))
-        } else if !record.history.exists() {
-            let message = format!("the history of {id} is gone: spawn a new subagent");
-            Err(Code::NotResumable.with(message))
+        } else if let Err(gone) = record.check_history() {
+            Err(gone)
         } else if !record.latest.receipts.contains(&by) {
             let who = if by == caller.party {
                 "you"
@@ -112,9 +111,8 @@ impl Tree {
 
     /// Those whose work a crash or a shutdown cut off, parents first.
     pub fn cut_off(&self) -> impl Iterator<Item = &Arc<Record>> {
-        self.records().filter(|record| {
-            record.latest.reason().is_some_and(Reason::can_continue) && record.history.exists()
-        })
+        self.records()
+            .filter(|record| record.latest.reason().is_some_and(Reason::can_continue))
     }
 
     /// Refuses a caller whose own generation is ending or over, and gives the payer of its work.

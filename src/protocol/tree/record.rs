@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, RunId, Saved, Setup, Start, Status,
-    SubagentId, Timestamp, Usage, Worktree, text,
+    Code, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, Result, RunId, Saved, Setup,
+    Start, Status, SubagentId, Timestamp, Usage, Worktree, text,
 };
 
 /// How many earlier generations and delivered steering messages a record remembers.
@@ -197,6 +197,12 @@ impl Generation {
 }
 
 impl Record {
+    /// Refuses one that has no history to go on from.
+    pub fn check_history(&self) -> Result<()> {
+        let gone = || format!("the history of {} is gone: spawn a new subagent", self.id);
+        (self.history.exists().then_some(())).ok_or_else(|| Code::NotResumable.with(gone()))
+    }
+
     pub fn new(
         event: &Event,
         parent: SubagentId,

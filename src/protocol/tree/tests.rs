@@ -145,7 +145,7 @@ impl Session {
         let target = self.pick(operation.target, |record| match action {
             Turn | Answer | Wait | Fail => record.latest.goes_on(),
             Finish => self.tree.can_finish(record.id),
-            CarryOn => cut_off.contains(&record.id),
+            CarryOn => cut_off.contains(&record.id) && record.history.exists(),
             Spawn | PromptMain | TakeNotices | ShutDown | Reopen => false,
             _ => true,
         });

@@ -35,8 +35,8 @@ pub fn share_out(outputs: Vec<&mut String>) {
 }
 
 /// What items lose when they do not fit, one group after the other. What says how a subagent
-/// ended, what it left behind and where to read on is in none.
-const DETAILS: [&[&str]; 4] = [
+/// ended, what it left behind and where to read on is in none, and `inspect` has the rest.
+const DETAILS: [&[&str]; 5] = [
     &[
         "archiveDir",
         "artifactsDir",
@@ -54,6 +54,7 @@ const DETAILS: [&[&str]; 4] = [
     ],
     &["task", "prompt", "description", "model", "thinking", "cwd"],
     &["label", "agent", "role", "initiatedBy", "actionHints"],
+    &["failure", "error", "undelivered"],
 ];
 /// Outputs are cut to this many bytes before anything else goes.
 const LEAST_OUTPUT: usize = 64;
@@ -142,6 +143,14 @@ mod tests {
         let shown =
             json!({"task": "t", "error": "e", "output": "o".repeat(1024), "nextOffset": 1024});
         assert_eq!(reply, json!(vec![shown; 18]));
+    }
+
+    #[test]
+    fn long_failures_go_before_any_item_does() {
+        let item = json!({"status": "failed", "failure": "f".repeat(600)});
+        let mut reply = json!(vec![item; 44]);
+        fit(&mut reply, 20_000);
+        assert_eq!(reply, json!(vec![json!({"status": "failed"}); 44]));
     }
 
     #[test]

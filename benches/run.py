@@ -96,7 +96,9 @@ def run_once(peer: Peer, case: Case, scratch: Path) -> Row:
     if not (
         row["completed"] == row.get("live", case.n) == case.n
         and stats["requests"] == case.n * case.requests_each
-        and stats["rejected"] == stats["open"] == 0
+        and stats["rejected"] == 0
+        # Only this workload waits for the server to see its responses close.
+        and (case.workload != "hold" or stats["open"] == 0)
     ):
         sys.exit(f"a run was incomplete, or left responses open: {row}")
     row["cpuUsPerRequest"] = row["cpuMs"] * 1000 / stats["requests"]

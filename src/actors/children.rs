@@ -44,3 +44,11 @@ impl Children {
         }
     }
 }
+
+/// Stops the children of `parent` and waits for them. ractor's `stop_children_and_wait` spawns
+/// tasks for that, and panics if the runtime is dropped under them.
+pub async fn stop_all(parent: &ActorCell) {
+    let children = parent.get_children();
+    let stopping = children.iter().map(|child| child.stop_and_wait(None, None));
+    futures::future::join_all(stopping).await;
+}

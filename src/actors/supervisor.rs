@@ -111,7 +111,7 @@ impl Actor for Supervisor {
     }
 
     async fn post_stop(&self, myself: ActorRef<Shutdown>, _: &mut State) -> Handled {
-        myself.stop_children_and_wait(None, None).await;
+        super::children::stop_all(&myself).await;
         Ok(())
     }
 }

@@ -11,6 +11,8 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::protocol::{Code, Error, Result, SessionId};
 
+const BATCH_BYTES: u64 = 4 << 20;
+
 /// Adds the path to an I/O error, which otherwise names none.
 pub trait At<T> {
     fn at(self, path: &Path) -> io::Result<T>;
@@ -102,6 +104,32 @@ pub fn whole_lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
         .map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..=end])
 }
 
+/// Offers the whole lines of a file to `take`, a few MiB at a time, so that a large file is never
+/// all in memory. `take` says how many it took; the result is all that follows those.
+pub fn take_lines(path: &Path, mut take: impl FnMut(&[&[u8]]) -> usize) -> io::Result<Vec<u8>> {
+    let mut file = open(path, OFlags::RDONLY)?;
+    let mut rest = Vec::with_capacity(file.metadata().at(path)?.len().min(BATCH_BYTES) as usize);
+    while (&mut file)
+        .take(BATCH_BYTES)
+        .read_to_end(&mut rest)
+        .at(path)?
+        > 0
+    {
+        let lines = Vec::from_iter(whole_lines(&rest));
+        let (taken, refused) = lines.split_at(take(&lines));
+        let (bytes, is_over) = (
+            taken.iter().map(|line| line.len()).sum::<usize>(),
+            !refused.is_empty(),
+        );
+        rest.drain(..bytes);
+        if is_over {
+            file.read_to_end(&mut rest).at(path)?;
+            break;
+        }
+    }
+    Ok(rest)
+}
+
 /// Appends `value` as one line of JSON.
 pub fn push_line(buffer: &mut Vec<u8>, value: &impl serde::Serialize) {
     serde_json::to_writer(&mut *buffer, value).expect("archived types have text keys and paths");
@@ -129,4 +157,29 @@ pub fn format_of(path: &Path) -> io::Result<String> {
         .and_then(|first| first.ok())
         .map(|tagged| tagged.format)
         .unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_whole_across_batches_and_nothing_after_a_refused_one_is_lost() {
+        let lines = [7, 5 << 20, 1, 3 << 20, 9, 5 << 20].map(|bytes| "x".repeat(bytes) + "\n");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, lines.concat() + "torn").unwrap();
+        for wanted in 0..=lines.len() {
+            let mut taken = Vec::new();
+            let rest = take_lines(file.path(), |batch| {
+                let count = batch.len().min(wanted - taken.len());
+                taken.extend(batch[..count].iter().map(|line| line.len()));
+                count
+            });
+            assert_eq!(
+                taken,
+                Vec::from_iter(lines[..wanted].iter().map(String::len))
+            );
+            assert!(rest.unwrap() == (lines[wanted..].concat() + "torn").as_bytes());
+        }
+    }
 }

@@ -39,8 +39,8 @@ struct RecordLine {
     record: Arc<Record>,
 }
 
-/// A line after the first.
 enum Line {
+    Header(Box<Header>),
     Record(Arc<Record>),
     Event(Event),
 }
@@ -49,10 +49,15 @@ impl Line {
     fn parse(line: &[u8]) -> Option<Self> {
         // Checking the whole line at once is quicker than having serde check each of its strings.
         let text = str::from_utf8(line).ok()?;
-        Some(match line.starts_with(RECORD) {
-            true => Self::Record(serde_json::from_str::<RecordLine>(text).ok()?.record),
-            false => Self::Event(serde_json::from_str(text).ok()?),
-        })
+        if line.starts_with(RECORD) {
+            return Some(Self::Record(
+                serde_json::from_str::<RecordLine>(text).ok()?.record,
+            ));
+        }
+        let event = serde_json::from_str(text).map(Self::Event);
+        event
+            .or_else(|_| serde_json::from_str(text).map(Self::Header))
+            .ok()
     }
 }
 
@@ -79,16 +84,15 @@ pub fn is_in(folder: &Path) -> bool {
 }
 
 /// What comes before any hole that a power cut has left: zeros to the end of a sector or the file.
-fn before_hole(bytes: &[u8]) -> &[u8] {
-    // Zeros among the records, which were synced, are damage and no hole.
-    let last_record = memchr::memmem::rfind(bytes, &[b"\n", RECORD].concat());
-    let synced = last_record.and_then(|at| Some(at + 1 + memchr::memchr(b'\n', &bytes[at + 1..])?));
-    let synced = synced.unwrap_or(0);
-    let start = memchr::memchr(0, &bytes[synced..]).map_or(bytes.len(), |at| synced + at);
-    let end = bytes.len().min((start + 1).next_multiple_of(SECTOR));
-    match bytes[start..end].iter().all(|byte| *byte == 0) {
-        true => &bytes[..start],
-        false => bytes,
+/// `tail` begins at `offset` in the file.
+fn before_hole(tail: &[u8], offset: usize) -> &[u8] {
+    let start = memchr::memchr(0, tail).unwrap_or(tail.len());
+    let end = tail
+        .len()
+        .min((offset + start + 1).next_multiple_of(SECTOR) - offset);
+    match tail[start..end].iter().all(|byte| *byte == 0) {
+        true => &tail[..start],
+        false => tail,
     }
 }
 
@@ -97,78 +101,89 @@ pub struct Replayed {
     pub state: Snapshot,
     /// How many events followed the state.
     pub events: usize,
-    /// Where the whole lines end.
+    /// How many lines are sound, and where they end.
+    lines: usize,
     bytes: usize,
 }
 
 /// Reads a journal, which may be in the middle of a write or of a crash.
 pub fn replay(folder: &Path) -> io::Result<Replayed> {
     let path = folder.join(FILE);
-    let bytes = files::read(&path)?;
-    let bytes = before_hole(&bytes);
-    if !(bytes.starts_with(OPENING) || OPENING.starts_with(bytes))
-        && files::format_of(&path)? != FORMAT
-    {
-        return Err(files::corrupt(&path, "it belongs to another program"));
-    }
-    let lines = Vec::from_iter(files::whole_lines(bytes));
-    let Some((first, lines)) = lines.split_first() else {
-        return Ok(Replayed::default());
-    };
-    let header: Header =
-        serde_json::from_slice(first).map_err(|error| files::corrupt(&path, error))?;
-    let mut replayed = Replayed {
-        state: header.state,
-        events: 0,
-        bytes: first.len(),
-    };
-    for (index, line) in spread(lines, |line| Line::parse(line)).enumerate() {
-        // Records are synced before their journal is put in place, so none is ever torn.
-        let may_be_torn = index + 1 == lines.len() && !lines[index].starts_with(RECORD);
-        if line.is_some_and(|line| replayed.take(line)) {
-            replayed.bytes += lines[index].len();
-        } else if !may_be_torn {
-            return Err(files::corrupt(
-                &path,
-                format!("line {} is damaged", index + 2),
-            ));
+    let mut replayed = Replayed::default();
+    let tail = files::take_lines(&path, |lines| replayed.take_all(lines))?;
+    let written = before_hole(&tail, replayed.bytes);
+    let refused = Vec::from_iter(files::whole_lines(written));
+    if replayed.lines == 0 {
+        if !(written.starts_with(OPENING) || OPENING.starts_with(written))
+            && files::format_of(&path)? != FORMAT
+        {
+            return Err(files::corrupt(&path, "it belongs to another program"));
         }
+        if let Some(Err(error)) = refused
+            .first()
+            .map(|it| serde_json::from_slice::<Header>(it))
+        {
+            return Err(files::corrupt(&path, error));
+        }
+    }
+    // Only a last event can be torn: records are synced before their journal is put in place.
+    let may_be_torn = usize::from(replayed.lines > 0);
+    if refused.len() > may_be_torn || files::whole_lines(&tail).any(|line| line.starts_with(RECORD))
+    {
+        let why = format!("line {} is damaged", replayed.lines + 1);
+        return Err(files::corrupt(&path, why));
     }
     Ok(replayed)
 }
 
 impl Replayed {
+    /// Applies `lines` up to the first that cannot come next, and says how many that were.
+    fn take_all(&mut self, lines: &[&[u8]]) -> usize {
+        let before = self.lines;
+        for (line, parsed) in lines.iter().zip(spread(lines, |line| Line::parse(line))) {
+            if !parsed.is_some_and(|parsed| self.take(parsed)) {
+                break;
+            }
+            self.lines += 1;
+            self.bytes += line.len();
+        }
+        self.lines - before
+    }
+
     /// Applies `line` if it can come next, and says whether it could.
     fn take(&mut self, line: Line) -> bool {
         let tree = &mut self.state.tree;
         match line {
+            Line::Header(header) if self.lines == 0 && header.format == FORMAT => {
+                self.state = header.state;
+                true
+            }
+            _ if self.lines == 0 => false,
             Line::Record(record) => self.events == 0 && tree.adopt(record).is_ok(),
             Line::Event(event) if tree.admits(&event) => {
                 tree.apply(&event);
                 self.events += 1;
                 true
             }
-            Line::Event(_) => false,
+            Line::Header(_) | Line::Event(_) => false,
         }
     }
 }
 
 /// The workspace that a replay would give, from only the lines that can name one.
 pub fn workspace(folder: &Path) -> io::Result<Option<PathBuf>> {
-    let bytes = files::read(&folder.join(FILE))?;
-    let field = memchr::memmem::Finder::new(r#""workspace":"#);
-    let lines = files::whole_lines(&bytes).filter(|line| field.find(line).is_some());
-    let named = lines.filter_map(|line| match Line::parse(line) {
-        Some(Line::Event(event)) => event.new_workspace().cloned(),
-        _ => {
-            serde_json::from_slice::<Header>(line)
-                .ok()?
-                .state
-                .tree
-                .workspace
-        }
-    });
-    Ok(named.last())
+    let (field, mut latest) = (memchr::memmem::Finder::new(r#""workspace":"#), None);
+    files::take_lines(&folder.join(FILE), |lines| {
+        let naming = lines.iter().filter(|line| field.find(line).is_some());
+        let mut named = naming.filter_map(|line| match Line::parse(line)? {
+            Line::Header(header) => header.state.tree.workspace,
+            Line::Event(event) => event.new_workspace().cloned(),
+            Line::Record(_) => None,
+        });
+        latest = named.next_back().or(latest.take());
+        lines.len()
+    })?;
+    Ok(latest)
 }
 
 /// What a journal has yet to hold.

@@ -4,7 +4,7 @@ use std::{panic, thread};
 
 const MOST_THREADS: usize = 4;
 /// Fewer items than this are not worth a thread.
-const LEAST_SHARE: usize = 1000;
+const LEAST_SHARE: usize = 500;
 
 /// What `work` makes of each of `items`, in order.
 pub fn spread<I: Sync, T: Send>(
@@ -12,7 +12,8 @@ pub fn spread<I: Sync, T: Send>(
     work: impl Fn(&I) -> T + Sync,
 ) -> impl Iterator<Item = T> {
     let work = |share: &[I]| Vec::from_iter(share.iter().map(&work));
-    let mut shares = items.chunks(items.len().div_ceil(MOST_THREADS).max(LEAST_SHARE));
+    let threads = (items.len() / LEAST_SHARE).clamp(1, MOST_THREADS);
+    let mut shares = items.chunks(items.len().div_ceil(threads).max(1));
     let own = shares.next().unwrap_or_default();
     let done: Vec<_> = thread::scope(|scope| {
         let others = Vec::from_iter(shares.map(|share| scope.spawn(|| work(share))));

@@ -70,7 +70,7 @@ impl Actor for Session {
     }
 
     async fn post_stop(&self, myself: ActorRef<Step>, state: &mut State) -> Handled {
-        myself.stop_children_and_wait(None, None).await;
+        super::children::stop_all(&myself).await;
         if let Some(desk) = state.outbox.take_desk() {
             state.me.env.shared.disk.run(move || desk.sync()).await?;
         }

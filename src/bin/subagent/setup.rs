@@ -169,5 +169,8 @@ async fn models(common: &Common, config: &Config) -> Result<Models> {
     let hint = no_default.as_deref().unwrap_or(hint);
     models
         .with_default(name)
-        .map_err(|error| anyhow!("--model: {error}\n{hint}"))
+        .map_err(|error| match hint.contains(&error.message) {
+            true => anyhow!("--model: {error}"),
+            false => anyhow!("--model: {error}\n{hint}"),
+        })
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, path::Path, sync::Arc};
 use super::{
     Model, Models,
     files::{AuthFile, ModelEntry, ModelsFile, ProviderEntry, SettingsFile},
-    http::names_secret,
+    http::{bare_key, names_secret},
     provider::HOSTED,
     setup::{Setup, filled, stored_key},
     value::{Env, KeyCommand, expand},
@@ -51,24 +51,15 @@ fn keys(providers: &BTreeMap<String, ProviderEntry>, auth: &AuthFile, env: Env) 
     let written = providers.values().flat_map(|provider| {
         let own = provider.models.iter().flat_map(|model| &model.headers);
         let headers = provider.headers.iter().chain(own);
-        let secret = headers.filter(|(name, _)| names_secret(&name.to_lowercase()));
+        let secret = headers.filter(|(name, _)| names_secret(name));
         secret.map(|(_, value)| value).chain(&provider.api_key)
     });
     let all = written
         .map(String::as_str)
         .chain(auth.values().filter_map(stored_key));
     let all = all.filter(|key| KeyCommand::parse(key).is_none());
-    // Of `Bearer abc`, a variable holds `abc` alone.
-    all.filter_map(|key| {
-        Some(
-            expand(key, env)
-                .ok()?
-                .split_whitespace()
-                .next_back()?
-                .into(),
-        )
-    })
-    .collect()
+    all.filter_map(|key| bare_key(&expand(key, env).ok()?).map(Arc::from))
+        .collect()
 }
 
 #[derive(Default)]

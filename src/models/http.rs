@@ -57,7 +57,7 @@ impl Endpoint {
             .split('&')
             .filter_map(|pair| pair.split_once('='));
         pairs
-            .filter(|(name, _)| names_secret(&name.to_lowercase()))
+            .filter(|(name, _)| names_secret(name))
             .map(|(_, value)| value)
     }
 
@@ -119,8 +119,9 @@ impl Endpoint {
     }
 }
 
-/// Whether a header or query parameter of this lower-case name may hold a key.
+/// Whether a header or query parameter of this name may hold a key.
 pub fn names_secret(name: &str) -> bool {
+    let name = name.to_lowercase();
     let words = [
         "auth",
         "code",
@@ -133,6 +134,11 @@ pub fn names_secret(name: &str) -> bool {
         "token",
     ];
     words.iter().any(|word| name.contains(word))
+}
+
+/// The `abc` of `Bearer abc`, which a server may echo, or a variable hold, alone.
+pub fn bare_key(value: &str) -> Option<&str> {
+    value.split_whitespace().next_back()
 }
 
 fn is_local(host: &str) -> bool {

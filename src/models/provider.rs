@@ -245,8 +245,7 @@ impl Provider {
         };
         let values = self.headers.iter().map(|(_, value)| value);
         let values = values.filter(|value| value.is_sensitive());
-        // Of `Bearer abc`, a server may echo `abc` alone.
-        let tokens = values.filter_map(|value| value.to_str().ok()?.split_whitespace().next_back());
+        let tokens = values.filter_map(|value| http::bare_key(value.to_str().ok()?));
         key.into_iter().chain(tokens).chain(self.endpoint.secrets())
     }
 

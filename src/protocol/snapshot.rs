@@ -45,8 +45,8 @@ impl Snapshot {
     /// # Errors
     /// [`Code::InvalidRequest`], naming the cause, if it is malformed or from a later release.
     pub fn from_json(json: &serde_json::Value) -> Result<Self> {
-        // The version comes first: a later format is not a malformed one.
         let bad = |error: &dyn Display| Code::InvalidRequest.with(format!("bad snapshot: {error}"));
+        // The version comes first: a later format is not a malformed one.
         let version = json.get("version").map(Version::deserialize).transpose();
         version.map_err(|error| bad(&error))?;
         serde_path_to_error::deserialize(json).map_err(|error| bad(&error))

@@ -117,10 +117,8 @@ pub fn take_lines(path: &Path, mut take: impl FnMut(&[&[u8]]) -> usize) -> io::R
     {
         let lines = Vec::from_iter(whole_lines(&rest));
         let (taken, refused) = lines.split_at(take(&lines));
-        let (bytes, is_over) = (
-            taken.iter().map(|line| line.len()).sum::<usize>(),
-            !refused.is_empty(),
-        );
+        let bytes: usize = taken.iter().map(|line| line.len()).sum();
+        let is_over = !refused.is_empty();
         rest.drain(..bytes);
         if is_over {
             file.read_to_end(&mut rest).at(path)?;

@@ -620,15 +620,24 @@ async fn the_main_agent_keeps_its_model_until_a_prompt_names_another() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
+fn with_write(workspace: &std::path::Path) -> subagent::SupervisorBuilder {
     let write = tool_fn("write", "Writes.", |_, _: serde_json::Value| async {
         Ok("written")
     });
+    builder(&ScriptedModel::new())
+        .workspace(workspace)
+        .tool(write)
+}
+
+fn two_writes() -> Task {
+    let both = call("write").and_call("write", json!({"second": true}));
+    task([both, Step::text("$RESULT")])
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
     let workspace = tempfile::tempdir().unwrap();
-    let builder = builder(&ScriptedModel::new())
-        .workspace(workspace.path())
-        .tool(write);
+    let builder = with_write(workspace.path());
     let (_supervisor, session) = open(builder.policy(|_, action| async move {
         match action {
             Action::Tool { arguments, .. } if arguments == "{}" => Verdict::Ask("First?".into()),
@@ -637,11 +646,7 @@ async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
     }))
     .await;
     let mut approvals = session.approvals();
-    let both = call("write").and_call("write", json!({"second": true}));
-    let subagent = session
-        .spawn(task([both, Step::text("$RESULT")]))
-        .await
-        .unwrap();
+    let subagent = session.spawn(two_writes()).await.unwrap();
     let first = approvals.recv().await.unwrap();
     tokio::time::sleep(Duration::from_secs(3600)).await;
     assert_eq!(subagent.info().await.unwrap().phase, Phase::Waiting);
@@ -651,17 +656,10 @@ async fn a_change_that_queues_behind_a_question_holds_no_slot_either() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slot_is_kept_between_the_changes_of_one_reply() {
-    let write = tool_fn("write", "Writes.", |_, _: serde_json::Value| async {
-        Ok("written")
-    });
     let workspace = tempfile::tempdir().unwrap();
-    let builder = builder(&ScriptedModel::new())
-        .workspace(workspace.path())
-        .tool(write)
-        .max_concurrent(1);
+    let builder = with_write(workspace.path()).max_concurrent(1);
     let (_supervisor, session) = open(builder.policy(|_, _| async { Verdict::Allow })).await;
-    let both = call("write").and_call("write", json!({"second": true}));
-    let writer = session.spawn(task([both, Step::text("$RESULT")]));
+    let writer = session.spawn(two_writes());
     let hog = session.spawn(task([Step::text("never").when("never")]));
     let (writer, _hog) = tokio::try_join!(writer, hog).unwrap();
     let report = tokio::time::timeout(Duration::from_secs(60), writer.join()).await;

@@ -31,6 +31,10 @@ async fn many<F: Future<Output = Result<()>>>(
         .await
 }
 
+fn slowest(times: &[f64]) -> f64 {
+    times.iter().copied().fold(0.0, f64::max)
+}
+
 async fn run_one(session: &Session) -> Result<()> {
     completed(session.run(Task::new("any", "say 100")).await?).map(drop)
 }
@@ -73,10 +77,7 @@ pub async fn records(n: usize) -> Result<Figures> {
         opens.push(open);
     }
     figures.extend([
-        (
-            "slowest open, ms",
-            opens.iter().copied().fold(0.0, f64::max),
-        ),
+        ("slowest open, ms", slowest(&opens)),
         ("median open, ms", median(opens)),
     ]);
 
@@ -226,7 +227,6 @@ pub async fn cleanup(n: usize) -> Result<Figures> {
     }))
     .await?;
     supervisor.shutdown().await;
-    let slowest = |times: &[f64]| times.iter().copied().fold(0.0, f64::max);
     Ok(vec![
         ("each deleted run, ms", ms / n as f64),
         ("slowest spawn before, ms", slowest(&quiet)),

@@ -177,7 +177,7 @@ impl Client {
     }
 
     async fn followup(&self, record: Arc<Record>, prompt: Option<String>) -> Result<Work> {
-        record.check_history()?;
+        record.require_history()?;
         let plan = self
             .planner(&*self.definitions().await)
             .next(&record.setup)?;

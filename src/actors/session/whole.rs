@@ -84,11 +84,10 @@ impl State {
         let mut snapshot = Snapshot::new(self.tree.clone(), self.inline.clone());
         snapshot.tree.workspace = None;
         // With an archive, the output of an active generation is in its log.
-        for active in self
-            .active
-            .values()
-            .filter(|_| self.me.env.storage().is_none())
-        {
+        if self.me.env.storage().is_some() {
+            return snapshot;
+        }
+        for active in self.active.values() {
             let (output, checkpoint) = (active.output.clone(), None);
             snapshot
                 .inline

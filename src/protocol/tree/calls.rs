@@ -94,7 +94,7 @@ impl Tree {
         let by = record.latest.initiated_by;
         if !record.latest.has_ended() {
             Err(Code::Active.with(format!("{id} is still at work: steer it, or join it first")))
-        } else if let Err(gone) = record.check_history() {
+        } else if let Err(gone) = record.require_history() {
             Err(gone)
         } else if !record.latest.receipts.contains(&by) {
             let who = if by == caller.party {

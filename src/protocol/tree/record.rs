@@ -198,7 +198,7 @@ impl Generation {
 
 impl Record {
     /// Refuses one that has no history to go on from.
-    pub fn check_history(&self) -> Result<()> {
+    pub fn require_history(&self) -> Result<()> {
         let gone = || format!("the history of {} is gone: spawn a new subagent", self.id);
         (self.history.exists().then_some(())).ok_or_else(|| Code::NotResumable.with(gone()))
     }

@@ -72,9 +72,10 @@ pub fn fit(reply: &mut Value, max_bytes: usize) {
         return;
     }
     for details in DETAILS {
-        if !fits(&cut(reply, LEAST_OUTPUT)) {
-            objects(reply).for_each(|item| item.retain(|key, _| !details.contains(&key.as_str())));
+        if fits(&cut(reply, LEAST_OUTPUT)) {
+            break;
         }
+        objects(reply).for_each(|item| item.retain(|key, _| !details.contains(&key.as_str())));
     }
     let sizes = Vec::from_iter((LEAST_OUTPUT..=PAGE_BYTES).step_by(LEAST_OUTPUT));
     let fitting = sizes.partition_point(|&bytes| fits(&cut(reply, bytes)));

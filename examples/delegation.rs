@@ -35,14 +35,14 @@ async fn main() -> subagent::Result<()> {
         },
     );
 
-    // `subagent` among its tools lets an agent delegate. `agents` limits it and all beneath it.
+    // `delegate` among its tools lets an agent delegate. `agents` limits it and all beneath it.
     let editor = Agent::new("editor", "Reviews a book.")
-        .prompt("Spawn one reviewer for each chapter, join them, and list what they found.")
-        .tools(["subagent"])
+        .prompt("Delegate each chapter to a reviewer, and list what they found.")
+        .tools(["delegate"])
         .agents(["reviewer", "checker"]);
     let reviewer = Agent::new("reviewer", "Reviews one chapter.")
-        .prompt("Spawn a checker for each claim in the chapter, join them, and report mistakes.")
-        .tools(["subagent"])
+        .prompt("Delegate each claim in the chapter to a checker, and report mistakes.")
+        .tools(["delegate"])
         .agents(["checker"]);
     let checker =
         Agent::new("checker", "Checks one claim against the encyclopedia.").tools(["lookup"]);
@@ -100,13 +100,12 @@ fn models() -> subagent::Result<Models> {
         let agent = scene.place.as_ref().map_or("", |place| &place.agent);
         match (agent, scene.results().count()) {
             ("editor", 0) => {
-                Step::spawn(prompt.lines().skip(1).map(|chapter| ("reviewer", chapter)))
+                Step::delegate(prompt.lines().skip(1).map(|chapter| ("reviewer", chapter)))
             }
-            ("reviewer", 0) => Step::spawn([("checker", prompt)]),
+            ("reviewer", 0) => Step::delegate([("checker", prompt)]),
             ("checker", 0) => Step::call("lookup", json!({"topic": prompt.split(' ').nth(2)})),
             ("checker", _) => Step::text(format!("{prompt} The encyclopedia: $RESULT")),
-            (_, 1) => Step::join(),
-            _ => Step::text("$OUTPUTS"),
+            _ => Step::text(Vec::from_iter(scene.results()).join("\n")),
         }
     })))
 }

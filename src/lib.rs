@@ -2,7 +2,7 @@
 //!
 //! A [`Supervisor`] holds models, tools and [`Agent`] definitions, and runs [`Session`]s. A session
 //! is one tree of [`Subagent`]s: spawn one with a [`Task`], steer or cancel it while it works, and
-//! join it for a [`Report`]. An agent with `subagent` among its tools does the same, a level down.
+//! join it for a [`Report`]. An agent with `delegate` or `subagent` among its tools does the same, a level down.
 //!
 //! ```no_run
 //! use subagent::{Agent, READ_ONLY_TOOLS, Supervisor, Task, models::Provider};
@@ -12,7 +12,7 @@
 //!     .model(Provider::anthropic(key).model("claude-haiku-4-5"))
 //!     .workspace(".")
 //!     .grant(READ_ONLY_TOOLS)
-//!     .agent(Agent::new("auditor", "Has scouts read each module, and sums up.").tools(["ls", "subagent"]))
+//!     .agent(Agent::new("auditor", "Has scouts read each module, and sums up.").tools(["ls", "delegate"]))
 //!     .archive("runs")
 //!     .start()
 //!     .await?;
@@ -41,7 +41,7 @@
 //! | Get a typed result | [`Task::output`] |
 //! | Survive deploys and crashes | [`Supervisor::drain`], [`Session::continue_interrupted`] |
 //! | Branch a conversation | [`Session::snapshot`] |
-//! | Let your own agent loop delegate | [`Session::call`] |
+//! | Let your own agent loop delegate | [`Session::offer`] |
 //! | Test all of that | `testkit`, behind the feature of that name |
 
 mod actors;
@@ -55,7 +55,7 @@ pub mod testkit;
 pub mod tools;
 
 pub use actors::{Action, Approval, Approvals, Delegation, Delta, Missed, Subscription, Verdict};
-pub use api::{Joined, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
+pub use api::{Joined, Offer, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
 pub use protocol::{
     Activity, Agent, BUILT_IN_TOOLS, Code, CompletionNotify, Error, Event, EventKind, Hint, Info,
     Inspection, Limits, Message, Notice, NoticeKind, Opaque, Outcome, Part, Party, Past, Phase,

@@ -48,6 +48,7 @@ mod toolbox;
 mod turn;
 
 pub(crate) use client::Client;
+pub(crate) use delegate::Audience;
 pub use delegate::Delegation;
 pub(crate) use disk::Disk;
 #[cfg(feature = "testkit")]
@@ -59,7 +60,7 @@ pub use job::Delta;
 pub use policy::{Action, Approval, Approvals, Verdict};
 pub(crate) use root::{Root, RootOptions};
 pub(crate) use seats::Opened;
-pub(crate) use session::Seen;
+pub(crate) use session::{Awaiting, Seen};
 
 /// Lets a type be an actor's message, which ractor's `cluster` feature stops doing by itself.
 macro_rules! local_message {

@@ -6,7 +6,10 @@ use super::environment::Environment;
 use crate::{
     config::{self, Definitions},
     models::Model,
-    protocol::{Agent, Code, Limits, OutputType, Result, Setup, Task, notes, text},
+    protocol::{
+        Agent, Code, DELEGATION_TOOLS, Limits, OutputType, Result, Setup, Task, catalogue, notes,
+        text,
+    },
 };
 
 /// What a generation runs with.
@@ -69,6 +72,16 @@ impl Planner<'_> {
         usable.into_values().cloned().collect()
     }
 
+    /// The list of the agents that a subagent with `setup` may spawn, if it can delegate.
+    pub fn catalogue(&self, setup: &Setup) -> Option<String> {
+        let below = Planner {
+            parent: Some(setup),
+            ..*self
+        };
+        let delegates = DELEGATION_TOOLS.iter().any(|tool| setup.has_tool(tool));
+        delegates.then(|| catalogue::describe(&below.agents()))
+    }
+
     fn may_spawn(&self, name: &str) -> bool {
         let allowed = self.parent.and_then(|parent| parent.agents.as_ref());
         allowed.is_none_or(|allowed| allowed.iter().any(|other| other == name))
@@ -89,7 +102,7 @@ impl Planner<'_> {
             defined().cloned()
         };
         agent.filter(|_| self.may_spawn(name)).ok_or_else(|| {
-            let usable = text::some_of(self.agents().iter().map(|agent| &agent.name));
+            let usable = catalogue::names(&self.agents());
             let name = text::head(name, 80);
             Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
         })
@@ -199,6 +212,7 @@ impl Planner<'_> {
             sections.push(notes::skill(name, &skill.dir, &skill.instructions));
         }
         sections.extend(setup.output.as_ref().map(notes::output_rule));
+        sections.extend(self.catalogue(setup));
         sections.retain(|section| !section.trim().is_empty());
         Ok(sections.join("\n\n").into())
     }

@@ -23,12 +23,6 @@ pub struct Flags {
     pub over: bool,
 }
 
-impl Flags {
-    pub fn end_a_join(self) -> bool {
-        self.steers > self.delivered || self.draining
-    }
-}
-
 impl Signals {
     pub fn now(&self) -> Flags {
         *self.flags.lock()

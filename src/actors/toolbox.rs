@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    protocol::{Code, DELEGATION_TOOL, Result, Setup, ToolDefinition, names_tool, text},
+    protocol::{Code, DELEGATION_TOOLS, Result, Setup, ToolDefinition, names_tool, text},
     tools::{self, Tool, ToolSource},
 };
 
@@ -14,6 +14,9 @@ pub struct Offered {
     pub tool: Arc<dyn Tool>,
     /// It is one of the library's, which keep their output within limits and never block.
     pub is_own: bool,
+    /// Whether a call with these arguments only waits for children, so that it can be taken up
+    /// again after a crash.
+    pub is_wait: fn(&str) -> bool,
 }
 
 impl Offered {
@@ -29,6 +32,7 @@ impl Offered {
             definition: tool.definition(),
             tool,
             is_own: false,
+            is_wait: |_| false,
         }
     }
 }
@@ -73,9 +77,9 @@ impl Toolbox {
     pub fn check(&self) -> Result<()> {
         let refuse = |message| Err(Code::InvalidRequest.with(message));
         for name in self.tools.iter().map(|offered| &offered.definition.name) {
-            if !text::is_name(name, 64) || name == DELEGATION_TOOL {
+            if !text::is_name(name, 64) || is_delegation(name) {
                 return refuse(format!(
-                    "{name:?} cannot name a tool: use 1 to 64 of A-Za-z0-9_-, and not {DELEGATION_TOOL:?}"
+                    "{name:?} cannot name a tool: use 1 to 64 of A-Za-z0-9_-, and neither of {DELEGATION_TOOLS:?}"
                 ));
             }
         }
@@ -88,7 +92,7 @@ impl Toolbox {
         match self
             .grant
             .iter()
-            .find(|granted| *granted != DELEGATION_TOOL && !exists(granted))
+            .find(|granted| !is_delegation(granted) && !exists(granted))
         {
             Some(name) => refuse(format!(
                 "there is no tool {name:?} to grant; the tools: {}",
@@ -126,7 +130,7 @@ impl Toolbox {
                     .filter_map(move |grant| narrower(name, grant))
             });
             let mut granted = granted
-                .chain((want == DELEGATION_TOOL).then_some(DELEGATION_TOOL))
+                .chain(is_delegation(want).then_some(want.as_str()))
                 .peekable();
             if granted.peek().is_none() && want != "*" {
                 withheld.push(want.clone());
@@ -140,7 +144,7 @@ impl Toolbox {
         (setup.tools, setup.withheld_tools) = (tools, withheld);
     }
 
-    /// The tools of `setup`, other than `subagent`. This starts the sources that it needs.
+    /// The tools of `setup`, other than those that delegate. This starts the sources that it needs.
     pub async fn equip(&self, setup: &Setup) -> Result<Vec<Offered>, String> {
         let has = |offered: &Offered| {
             let name = &offered.definition.name;
@@ -164,7 +168,7 @@ impl Toolbox {
         }
         let is_there = |name: &&String| {
             name.ends_with('*')
-                || *name == DELEGATION_TOOL
+                || is_delegation(name)
                 || tools
                     .iter()
                     .any(|offered| offered.definition.name == **name)
@@ -176,6 +180,10 @@ impl Toolbox {
             None => Ok(tools),
         }
     }
+}
+
+fn is_delegation(name: &str) -> bool {
+    DELEGATION_TOOLS.contains(&name)
 }
 
 /// Of two names or families, the one that lies within the other.

@@ -3,16 +3,18 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde_json::{
-    Value, json,
+    Value,
     value::{RawValue, to_raw_value},
 };
 
-use super::Subagent;
+use super::{Offer, Subagent};
 use crate::{
-    actors::{Approvals, Client, Delegation, Delta, Opened, Seen, Subscription},
+    actors::{
+        Approvals, Audience, Awaiting, Client, Delegation, Delta, Opened, Seen, Subscription,
+    },
     protocol::{
-        Agent, Event, Info, Notice, Party, Reason, Report, Result, SessionId, Snapshot, SubagentId,
-        Task, Usage, WaitFor,
+        Agent, Awaited, Event, Info, Notice, Party, Reason, Report, Result, SessionId, Snapshot,
+        SubagentId, Task, Usage, WaitFor,
     },
 };
 
@@ -68,12 +70,20 @@ impl Session {
 
     /// Spawns, joins and removes, so that a session can serve any number of tasks.
     ///
-    /// If the future is dropped, the subagent goes on and stays on record. Give the task a
+    /// In a full session it waits for the place of another `run`, if one is at work.
+    ///
+    /// If the future is dropped, the subagent goes on, and stays on record until it has ended and
+    /// another needs the place. Give the task a
     /// [`key`](Task::key), and running it again picks that one up. So it is with work
     /// that a crash or shutdown cuts off, once that has been continued.
-    pub async fn run(&self, task: Task) -> Result<Report> {
+    pub async fn run(&self, mut task: Task) -> Result<Report> {
+        task.awaited = Some(Awaited::Run);
         let report = self
-            .reports(self.client.spawn_and_wait(task).await?)
+            .reports(
+                self.client
+                    .spawn_and_wait(task, Awaiting::default())
+                    .await?,
+            )
             .await?
             .remove(0)?;
         // Someone else may have removed or resumed it, and work that was cut off must stay
@@ -149,25 +159,31 @@ impl Session {
         self.client.notices().await
     }
 
-    /// Runs one call of a delegation tool, for a model in the host's own agent loop.
+    /// The delegation tools for a model in the host's own agent loop.
+    pub fn offer(&self, tools: impl IntoIterator<Item = Delegation>) -> Offer {
+        Offer {
+            session: self.clone(),
+            tools: tools.into_iter().collect(),
+            max_bytes: None,
+        }
+    }
+
+    /// Runs one call of a delegation tool, for a model that is [offered](Self::offer) only that one.
     ///
     /// ```
     /// # async fn example(session: subagent::Session) -> subagent::Result<()> {
-    /// use subagent::Delegation;
-    ///
-    /// let definition = Delegation::Subagent.definition(); // Offer this to the model.
-    /// let arguments = serde_json::json!({"action": "list"}); // The model calls it.
-    /// let reply = session.call(Delegation::Subagent, arguments).await?;
+    /// let arguments = serde_json::json!({"action": "list"});
+    /// let reply = session.call(subagent::Delegation::Subagent, arguments).await?;
     /// # Ok(())
     /// # }
     /// ```
     pub async fn call(&self, tool: Delegation, arguments: Value) -> Result<Value> {
-        Ok(json!(self.client.delegate(tool, arguments).await?))
+        self.offer([tool]).call(tool.name(), arguments).await
     }
 
     /// [`call`](Self::call) with the reply as JSON text, which costs less when it is only passed on.
     pub async fn call_raw(&self, tool: Delegation, arguments: Value) -> Result<Box<RawValue>> {
-        let reply = self.client.delegate(tool, arguments).await?;
+        let reply = (self.client.delegate(tool, arguments, Audience::new(false))).await?;
         Ok(to_raw_value(&reply).expect("a reply is JSON"))
     }
 
@@ -176,7 +192,7 @@ impl Session {
     /// prompt, and what it spawns is top-level.
     ///
     /// Use [`Task::main`], or name an agent for it to be from now on. It begins as the agent
-    /// `main`, which has every granted tool and `subagent`. The handle acts as the user.
+    /// `main`, which has every granted tool, `delegate` and `subagent`. The handle acts as the user.
     pub async fn prompt(&self, task: Task) -> Result<Subagent> {
         self.user().client.prompt_main(task).await?;
         Ok(self.main_agent())

@@ -13,7 +13,7 @@ use super::{
     spelling::fold,
     tool_list,
 };
-use crate::protocol::{Agent, DELEGATION_TOOL, READ_ONLY_TOOLS, Thinking, names_tool, text::head};
+use crate::protocol::{Agent, DELEGATION_TOOLS, READ_ONLY_TOOLS, Thinking, names_tool, text::head};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -103,7 +103,7 @@ fn parse(
         .tools
         .retain(|tool| !names_tool(&agent.disallowed_tools, tool));
     if document.fields.iter().any(asks_for_read_only) {
-        let reads = READ_ONLY_TOOLS.into_iter().chain([DELEGATION_TOOL]);
+        let reads = READ_ONLY_TOOLS.into_iter().chain(DELEGATION_TOOLS);
         let kept = reads.filter(|tool| {
             names_tool(&agent.tools, tool) && !names_tool(&agent.disallowed_tools, tool)
         });

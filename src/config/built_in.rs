@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::protocol::{Agent, DELEGATION_TOOL, READ_ONLY_TOOLS, Source};
+use crate::protocol::{Agent, DELEGATION_TOOLS, READ_ONLY_TOOLS, Source};
 
 pub(super) const NAMES: [&str; 3] = ["scout", "worker", "lead"];
 
@@ -28,7 +28,7 @@ pub(crate) fn built_in(name: &str) -> Option<Arc<Agent>> {
             "Splits a large task among other agents, checks their work and reports the whole.",
             &[include_str!("prompts/lead.md"), DELEGATING, REPORTING],
         )
-        .tools(READ_ONLY_TOOLS.into_iter().chain([DELEGATION_TOOL])),
+        .tools(READ_ONLY_TOOLS.into_iter().chain(DELEGATION_TOOLS)),
         _ => return None,
     };
     Some(Arc::new(agent))
@@ -41,7 +41,7 @@ pub(crate) fn main_agent() -> Agent {
         "Talks with the user, and delegates when it pays.",
         &[include_str!("prompts/main.md"), DELEGATING],
     )
-    .tools(["*", DELEGATION_TOOL])
+    .tools(["*"].into_iter().chain(DELEGATION_TOOLS))
 }
 
 fn shipped(name: &str, description: &str, prompt: &[&str]) -> Agent {

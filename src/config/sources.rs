@@ -42,7 +42,7 @@ impl Sources {
     }
 
     /// Names the host's own tools, so that agent files can list them. The built-in tools,
-    /// `subagent` and names that begin with `mcp__` are always known.
+    /// `delegate`, `subagent` and names that begin with `mcp__` are always known.
     pub fn known_tools(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
         self.known_tools.extend(names.into_iter().map(Into::into));
         self

@@ -2,14 +2,19 @@
 //! takes more.
 
 use super::spelling::{fold, is_near};
-use crate::protocol::{BUILT_IN_TOOLS, DELEGATION_TOOL, text::some_of};
+use crate::protocol::{
+    BUILT_IN_TOOLS, DELEGATE_TOOL, DELEGATION_TOOLS, SUBAGENT_TOOL, text::some_of,
+};
 
-/// Claude Code's names for our tools, where more than the case differs.
-const ALIASES: [(&str, &str); 4] = [
+/// Claude Code's names for our tools, where more than the case differs. One of its names may
+/// stand for two of ours.
+const ALIASES: [(&str, &str); 6] = [
     ("glob", "find"),
     ("multiedit", "edit"),
-    ("task", DELEGATION_TOOL),
-    ("agent", DELEGATION_TOOL),
+    ("task", DELEGATE_TOOL),
+    ("task", SUBAGENT_TOOL),
+    ("agent", DELEGATE_TOOL),
+    ("agent", SUBAGENT_TOOL),
 ];
 
 /// The tools that `entries` ask for. What is not understood is left out, with a remark.
@@ -23,7 +28,7 @@ pub(super) fn allowed(
         // `read grep` is two tools, but `anything but bash` is not one.
         let words = entry.split_whitespace().map(|word| resolve(word, host));
         match words.collect::<Option<Vec<_>>>() {
-            Some(names) => tools.extend(names),
+            Some(names) => tools.extend(names.concat()),
             None => unknown.push(format!("`{entry}`")),
         }
     }
@@ -49,7 +54,7 @@ pub(super) fn denied(
         let mut is_clear = !entry.contains('(');
         for word in words_outside_parentheses(entry) {
             match resolve(word, host) {
-                Some(name) => tools.push(name),
+                Some(names) => tools.extend(names),
                 None => {
                     is_clear = false;
                     tools.extend(guesses(word, host));
@@ -62,7 +67,7 @@ pub(super) fn denied(
     }
     // `*` never stands for delegation, but whoever forbids everything means that too.
     if tools.iter().any(|tool| tool == "*") {
-        tools.push(DELEGATION_TOOL.into());
+        tools.extend(DELEGATION_TOOLS.map(String::from));
     }
     let tools = distinct(tools);
     if !unclear.is_empty() {
@@ -75,10 +80,10 @@ pub(super) fn denied(
     tools
 }
 
-/// Our name or pattern for `word`.
-fn resolve(word: &str, host: &[String]) -> Option<String> {
+/// Our names or pattern for `word`.
+fn resolve(word: &str, host: &[String]) -> Option<Vec<String>> {
     if host.iter().any(|name| name == word) {
-        return Some(word.into());
+        return Some(vec![word.into()]);
     }
     let start = word.strip_suffix('*').unwrap_or(word);
     if !start
@@ -96,15 +101,18 @@ fn resolve(word: &str, host: &[String]) -> Option<String> {
             "_",
         );
         let is_server = !rest.contains("__") && !rest.ends_with('*');
-        return Some(format!("mcp__{rest}{}", if is_server { "__*" } else { "" }));
+        let family = if is_server { "__*" } else { "" };
+        return Some(vec![format!("mcp__{rest}{family}")]);
     }
     if start != word {
         let matches_any = spellings(host).any(|(_, name)| name.starts_with(start));
-        return matches_any.then(|| word.into());
+        return matches_any.then(|| vec![word.into()]);
     }
-    let mut spellings = spellings(host);
-    let (_, name) = spellings.find(|(spelling, _)| spelling.eq_ignore_ascii_case(word))?;
-    Some(name.into())
+    let (known, _) = spellings(host).find(|(spelling, _)| spelling.eq_ignore_ascii_case(word))?;
+    let is_hosts = host.iter().any(|name| name == known);
+    let meant = spellings(host).filter(|(spelling, _)| *spelling == known);
+    let meant = meant.take(if is_hosts { 1 } else { usize::MAX });
+    Some(meant.map(|(_, name)| name.into()).collect())
 }
 
 /// Every tool that an unknown `word` in a deny list may have meant.
@@ -116,7 +124,7 @@ fn guesses(word: &str, host: &[String]) -> Vec<String> {
     if let Some((start, _)) = word.split_once('*') {
         let pattern = |start: &str| resolve(&format!("{start}*"), host);
         let pattern = pattern(start).or_else(|| pattern(&start.to_lowercase()));
-        return pattern.into_iter().collect();
+        return pattern.unwrap_or_default();
     }
     let near = spellings(host).filter(|(spelling, _)| is_near(&fold(spelling), &folded));
     near.map(|(_, name)| name.into()).collect()
@@ -126,7 +134,7 @@ fn guesses(word: &str, host: &[String]) -> Vec<String> {
 fn spellings(host: &[String]) -> impl Iterator<Item = (&str, &str)> {
     let names = host.iter().map(String::as_str).chain(BUILT_IN_TOOLS);
     names
-        .chain([DELEGATION_TOOL])
+        .chain(DELEGATION_TOOLS)
         .map(|name| (name, name))
         .chain(ALIASES)
 }

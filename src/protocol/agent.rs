@@ -4,8 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Thinking;
 
-/// The name of the tool that lets an agent delegate. It needs no grant.
-pub const DELEGATION_TOOL: &str = "subagent";
+/// The tool that starts one child and waits for its answer.
+pub const DELEGATE_TOOL: &str = "delegate";
+/// The tool for background work, steering and follow-ups.
+pub const SUBAGENT_TOOL: &str = "subagent";
+/// The tools that let an agent delegate. They need no grant, and `*` stands for neither.
+pub const DELEGATION_TOOLS: [&str; 2] = [DELEGATE_TOOL, SUBAGENT_TOOL];
 /// The built-in tools that change nothing.
 pub const READ_ONLY_TOOLS: [&str; 4] = ["read", "grep", "find", "ls"];
 /// All the built-in tools, which are what a worker has.
@@ -16,7 +20,7 @@ pub const BUILT_IN_TOOLS: [&str; 7] = ["read", "grep", "find", "ls", "bash", "ed
 /// ```
 /// let support = subagent::Agent::new("support", "Answers order questions.")
 ///     .prompt("Look the order up before you answer.")
-///     .tools(["lookup", "subagent"]);
+///     .tools(["lookup", "delegate"]);
 /// ```
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -35,7 +39,7 @@ pub struct Agent {
     /// Without one, the parent's level.
     pub thinking: Option<Thinking>,
     /// The tools that it asks for; it gets those that the session grants. An entry that ends in
-    /// `*` stands for every granted tool that begins so, which never includes `subagent`.
+    /// `*` stands for every granted tool that begins so, but never for `delegate` or `subagent`.
     pub tools: Vec<String>,
     /// Tools that it never gets, even where `tools` matches them. Entries may end in `*` too.
     #[serde(rename = "disallowedTools", skip_serializing_if = "Vec::is_empty")]
@@ -105,7 +109,7 @@ impl Agent {
         self
     }
 
-    /// Sets the tools. List `subagent` to let it delegate.
+    /// Sets the tools. List `delegate`, `subagent` or both to let it delegate.
     pub fn tools(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
         self.tools = strings(tools);
         self
@@ -145,7 +149,7 @@ pub(crate) fn names_tool(patterns: &[String], tool: &str) -> bool {
     patterns
         .iter()
         .any(|pattern| match pattern.strip_suffix('*') {
-            Some(start) => tool != DELEGATION_TOOL && tool.starts_with(start),
+            Some(start) => !DELEGATION_TOOLS.contains(&tool) && tool.starts_with(start),
             None => pattern == tool,
         })
 }

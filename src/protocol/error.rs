@@ -48,6 +48,9 @@ pub enum Code {
     Capacity,
     /// The tree is as deep as it may be.
     Depth,
+    /// The subagent of a `delegate` call did not complete. The message is for the model: it has
+    /// the status, the failure and the partial output.
+    NotCompleted,
     /// The archive cannot be read or written.
     Archive,
     /// Another supervisor has the session open.

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage};
+use super::{Awaited, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage};
 
 /// One fact. The same events change the tree, fill the journal and reach subscribers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -187,6 +187,8 @@ pub struct Start {
     /// The session's workspace, if that is not the one in which the last generation began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workspace: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) awaited: Option<Awaited>,
 }
 
 /// Where an ended generation left the history.

@@ -1,6 +1,7 @@
 //! Plain data and pure rules. Nothing here does I/O or knows the time.
 
 mod agent;
+pub mod catalogue;
 mod error;
 mod event;
 mod id;

@@ -29,27 +29,21 @@ pub fn message(note: &str) -> Arc<Message> {
     Message::User(format!("{OPEN}{note}{CLOSE}")).into()
 }
 
-/// The first message of a generation: its prompt, or without one the request to carry on, and then
-/// the paths that belong to this run alone.
-pub fn opening(prompt: Option<String>, artifacts: Option<&Path>) -> Entry {
-    let paths = artifacts.map(|folder| {
-        format!(
-            "Put files that are not part of the workspace, such as long reports, in {}",
-            folder.display()
-        )
-    });
-    let notes = marked(
-        prompt
-            .is_none()
-            .then(|| CONTINUE.into())
-            .into_iter()
-            .chain(paths),
-    );
-    match (prompt, notes) {
-        (Some(prompt), None) => Entry::Prompt(prompt),
-        (Some(prompt), Some(notes)) => Entry::Prompt(format!("{prompt}\n\n{notes}")),
-        (None, notes) => Entry::Message(Message::User(notes.unwrap_or_default()).into()),
-    }
+/// Where a generation is to put its files. The folder is the run's own, so this is no part of the
+/// system prompt.
+pub fn artifacts(folder: &Path) -> String {
+    format!(
+        "Put files that are not part of the workspace, such as long reports, in {}",
+        folder.display()
+    )
+}
+
+/// The first message of a generation that has a prompt.
+pub fn prompt(prompt: String, notes: Vec<String>) -> Entry {
+    Entry::Prompt(match marked(notes) {
+        Some(notes) => format!("{prompt}\n\n{notes}"),
+        None => prompt,
+    })
 }
 
 impl Message {

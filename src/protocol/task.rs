@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Code, Result, Thinking, strings};
+use super::{Code, Result, Thinking, strings, text};
 
 /// The most bytes in one prompt or steering message.
 const MAX_PROMPT_BYTES: usize = 1 << 20;
@@ -35,6 +35,18 @@ pub struct Task {
     pub(crate) output_type: OutputType,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
+    pub(crate) awaited: Option<Awaited>,
+}
+
+/// The call that both starts a subagent and waits for it. Its caller never has to remove the
+/// record: once the call is over, the record goes when another spawn needs the place.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Awaited {
+    /// [`Session::run`](crate::Session::run).
+    Run,
+    /// The `delegate` call with this id, by which it finds its child again after a crash.
+    Delegate(Arc<str>),
 }
 
 /// Reads an answer as the type that a task asked for, which can be stricter than its schema.
@@ -65,6 +77,13 @@ impl Task {
     /// A few words to show in lists. Default: the agent's name.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = Some(label.into());
+        self
+    }
+
+    /// Labels it with the start of its prompt, for a tool that takes no label.
+    pub(crate) fn labelled_by_prompt(mut self) -> Self {
+        let first_line = self.prompt.trim().lines().next();
+        self.label = first_line.map(|line| text::head(line, 60).into());
         self
     }
 
@@ -177,4 +196,10 @@ pub struct Setup {
     /// Whether it works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,
+}
+
+impl Setup {
+    pub(crate) fn has_tool(&self, name: &str) -> bool {
+        self.tools.iter().any(|tool| tool == name)
+    }
 }

@@ -20,6 +20,9 @@ pub(crate) enum Entry {
     ToolStart {
         call_id: String,
         tool: Arc<str>,
+        /// Set if the call only waits for children: the id under which it is taken up again.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        wait: Option<Arc<str>>,
     },
     ToolResult(ToolResult),
     /// The messages before `keep_from` give way to `summary`.
@@ -38,9 +41,22 @@ pub(crate) struct Transcript {
     messages: Arc<Vec<Arc<Message>>>,
     /// The index of the latest prompt.
     task: usize,
-    /// A place for the result of each call in the last message.
-    #[serde(skip)]
-    open: Vec<Option<ToolResult>>,
+    /// How far each call of the last message has got, until all have their results.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    open: Vec<CallState>,
+}
+
+/// How far a tool call has got.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum CallState {
+    /// Its tool has not been called, so it is safe to run after a crash.
+    Unstarted,
+    /// Its tool may have had an effect, so it never runs again.
+    Started,
+    /// It waits for children under this id, and is taken up again after a crash.
+    Waiting(Arc<str>),
+    Done(ToolResult),
 }
 
 impl Transcript {
@@ -56,25 +72,40 @@ impl Transcript {
                 self.task = self.messages.len() - 1;
             }
             Entry::Message(message) => self.push(message),
-            Entry::ToolStart { .. } => {}
-            Entry::ToolResult(result) => self.answer(result),
+            Entry::ToolStart { call_id, wait, .. } => {
+                self.advance(
+                    &call_id,
+                    wait.map_or(CallState::Started, CallState::Waiting),
+                );
+            }
+            Entry::ToolResult(result) => {
+                self.advance(&result.call_id.clone(), CallState::Done(result));
+            }
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
     }
 
     /// The calls that still lack a result, with their places in the reply.
-    pub fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall)> {
-        let parts = match self.messages.last().map(|message| &**message) {
-            Some(Message::Assistant(parts)) => parts.as_slice(),
-            _ => &[],
-        };
-        let calls = Part::calls_of(parts).zip(&self.open).enumerate();
-        calls.filter_map(|(index, (call, result))| result.is_none().then_some((index, call)))
+    pub fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall, &CallState)> {
+        let calls = self.last_calls().zip(&self.open).enumerate();
+        let calls = calls.map(|(index, (call, state))| (index, call, state));
+        calls.filter(|(.., state)| !matches!(state, CallState::Done(_)))
     }
 
-    /// The results that close the open calls when nobody is left to finish them.
-    pub fn unknown_outcomes(&self) -> Vec<Entry> {
-        let results = self.open_calls().map(|(_, call)| ToolResult {
+    /// The calls of the last message.
+    pub fn last_calls(&self) -> impl Iterator<Item = &ToolCall> {
+        Part::calls_of(match self.messages.last().map(|message| &**message) {
+            Some(Message::Assistant(parts)) => parts,
+            _ => &[],
+        })
+    }
+
+    /// The result "outcome unknown" for each open call, or if the work `may_go_on`, only for those
+    /// that cannot be run or taken up again.
+    pub fn unknown_outcomes(&self, may_go_on: bool) -> Vec<Entry> {
+        let lost =
+            (self.open_calls()).filter(|(.., state)| !may_go_on || **state == CallState::Started);
+        let results = lost.map(|(_, call, _)| ToolResult {
             call_id: call.id.clone(),
             content: OUTCOME_UNKNOWN.into(),
             is_error: true,
@@ -84,14 +115,24 @@ impl Transcript {
 
     /// Gives every open call the result "outcome unknown".
     pub fn close(&mut self) {
-        for entry in self.unknown_outcomes() {
+        for entry in self.unknown_outcomes(false) {
             self.apply(entry);
         }
     }
 
+    /// Treats the unstarted calls as started, since they may have run elsewhere.
+    pub fn distrust_unstarted(&mut self) {
+        let unstarted = (self.open.iter_mut()).filter(|state| **state == CallState::Unstarted);
+        unstarted.for_each(|state| *state = CallState::Started);
+    }
+
     /// Whether a transcript that was read from outside holds what this type promises.
     pub fn is_valid(&self) -> bool {
-        check_history(&self.messages).is_ok() && self.task < self.messages.len()
+        let mut closed = self.clone();
+        closed.close();
+        closed.open.is_empty()
+            && check_history(&closed.messages).is_ok()
+            && self.task < self.messages.len()
     }
 
     /// Roughly the memory that it takes.
@@ -102,21 +143,24 @@ impl Transcript {
     fn push(&mut self, message: Arc<Message>) {
         self.close();
         if let Message::Assistant(parts) = &*message {
-            self.open = Part::calls_of(parts).map(|_| None).collect();
+            self.open = Part::calls_of(parts)
+                .map(|_| CallState::Unstarted)
+                .collect();
         }
         Arc::make_mut(&mut self.messages).push(message);
     }
 
-    fn answer(&mut self, result: ToolResult) {
-        let answered = self
-            .open_calls()
-            .find(|(_, call)| call.id == result.call_id);
-        let Some((index, _)) = answered else {
+    fn advance(&mut self, call_id: &str, state: CallState) {
+        let Some((index, ..)) = self.open_calls().find(|(_, call, _)| call.id == call_id) else {
             return;
         };
-        self.open[index] = Some(result);
-        if self.open.iter().all(Option::is_some) {
-            let results = std::mem::take(&mut self.open).into_iter().flatten();
+        self.open[index] = state;
+        if self.open_calls().next().is_none() {
+            let states = std::mem::take(&mut self.open).into_iter();
+            let results = states.filter_map(|state| match state {
+                CallState::Done(result) => Some(result),
+                _ => None,
+            });
             Arc::make_mut(&mut self.messages).push(Message::Results(results.collect()).into());
         }
     }

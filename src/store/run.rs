@@ -218,7 +218,9 @@ pub fn load(
     history: &History,
 ) -> io::Result<Transcript> {
     let mut transcript = read(storage, inline, history)?;
-    transcript.close();
+    if history.branched {
+        transcript.distrust_unstarted();
+    }
     match transcript.is_valid() {
         true => Ok(transcript),
         false => Err(io::Error::new(

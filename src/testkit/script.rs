@@ -72,6 +72,18 @@ impl Step {
         Self::default().and_call(tool, arguments)
     }
 
+    /// Calls `delegate` once for each pair of an agent and a prompt, all in one reply.
+    pub fn delegate(
+        children: impl IntoIterator<Item = (impl fmt::Display, impl fmt::Display)>,
+    ) -> Self {
+        children
+            .into_iter()
+            .fold(Self::default(), |step, (agent, prompt)| {
+                let arguments = json!({"agent": agent.to_string(), "prompt": prompt.to_string()});
+                step.and_call("delegate", arguments)
+            })
+    }
+
     /// Spawns a subagent for each pair of an agent and a prompt, labelled by the prompt's first line.
     pub fn spawn(
         children: impl IntoIterator<Item = (impl fmt::Display, impl fmt::Display)>,

@@ -52,13 +52,28 @@ impl Values {
 pub struct ToolContext {
     scope: Arc<Scope>,
     call: u32,
+    /// The id that the call had before it was cut off, if it is being taken up again.
+    resumed: Option<Arc<str>>,
     busy: Weak<dyn Any + Send + Sync>,
 }
 
 impl ToolContext {
     /// The context of the generation's call number `call`. Blocking work keeps `busy` alive.
     pub(crate) fn new(scope: Arc<Scope>, call: u32, busy: Weak<dyn Any + Send + Sync>) -> Self {
-        Self { scope, call, busy }
+        Self {
+            scope,
+            call,
+            resumed: None,
+            busy,
+        }
+    }
+
+    pub(crate) fn resuming(self, resumed: Option<Arc<str>>) -> Self {
+        Self { resumed, ..self }
+    }
+
+    pub(crate) fn is_resumed(&self) -> bool {
+        self.resumed.is_some()
     }
 
     pub(crate) fn call(&self) -> u32 {
@@ -76,7 +91,10 @@ impl ToolContext {
 
     /// Names this call and no other, in any session or process. Fit for an idempotency key.
     pub fn call_id(&self) -> String {
-        format!("{}-{}", self.scope.run.run, self.call)
+        match &self.resumed {
+            Some(id) => id.to_string(),
+            None => format!("{}-{}", self.scope.run.run, self.call),
+        }
     }
 
     /// The subagent's working directory, where relative paths start.

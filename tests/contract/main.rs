@@ -4,6 +4,7 @@ mod agents;
 mod arguments;
 #[path = "../common/mod.rs"]
 mod common;
+mod delegate_tool;
 mod flat_tool;
 mod full_tool;
 mod lifecycle;

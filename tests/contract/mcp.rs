@@ -226,3 +226,38 @@ async fn a_client_that_leaves_in_mid_join_finds_its_tree_again() {
 async fn a_client_that_never_speaks_is_no_error() {
     assert_eq!(World::new().await.run(&["mcp"]).await.code, Some(0));
 }
+
+#[tokio::test]
+async fn delegate_answers_in_plain_text_and_names_the_child_only_beside_subagent() {
+    let world = World::new().await;
+    for (tools, names, expected) in [
+        ("delegate", json!(["delegate"]), "42"),
+        (
+            "delegate,subagent",
+            json!(["delegate", "subagent"]),
+            "42\n\n[sub-1]",
+        ),
+    ] {
+        let mut mcp = connect(&world, &["--tool", tools]).await;
+        let tools = mcp.call("tools/list", json!({})).await["tools"].take();
+        assert_eq!(each(&tools, "name"), names);
+        assert_says(&tools[0]["description"], "- scout: Finds");
+        let call = |agent, text: &str| json!({"name": "delegate", "arguments": {"agent": agent, "prompt": script([Step::text(text)])}});
+        let result = mcp.call("tools/call", call("scout", "42")).await;
+        assert_has(
+            &result,
+            json!({"isError": false, "content": [{"type": "text", "text": expected}]}),
+        );
+
+        let refused = mcp.call("tools/call", call("nobody", "")).await;
+        assert_eq!(refused["isError"], true);
+        assert_says(&refused["content"][0]["text"], "lead, scout, worker");
+
+        let long = mcp
+            .call("tools/call", call("scout", &"x".repeat(30_000)))
+            .await;
+        let text = long["content"][0]["text"].as_str().unwrap();
+        assert!(text.len() < 20_000);
+        assert_says(text, "of 30000 bytes");
+    }
+}

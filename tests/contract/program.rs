@@ -161,12 +161,12 @@ async fn model_text_sends_no_control_codes() {
 async fn the_grant_is_all_but_bash_unless_the_flags_say_otherwise() {
     let world = World::new().await;
     for (flags, expected) in [
-        (&[][..], "edit find grep ls read subagent write"),
+        (&[][..], "delegate edit find grep ls read subagent write"),
         (
             &["--tools", "all"],
-            "bash edit find grep ls read subagent write",
+            "bash delegate edit find grep ls read subagent write",
         ),
-        (&["--tools", "read,bash"], "bash read subagent"),
+        (&["--tools", "read,bash"], "bash delegate read subagent"),
         (&["--agent", "scout"], "find grep ls read"),
     ] {
         world.run(&[&["run", "x"], flags].concat()).await;

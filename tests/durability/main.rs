@@ -12,3 +12,4 @@ mod recovery;
 mod retention;
 mod rig;
 mod snapshots;
+mod waits;

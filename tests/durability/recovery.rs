@@ -40,7 +40,7 @@ async fn a_follow_up_after_a_restart_has_the_whole_history_and_reads_only_one_ch
     let session = rig.crash_and_reopen(&session).await;
     assert_eq!(follow_up(&sub(&session, 1), "third").await.generation, 3);
     let request = rig.last_request();
-    assert_eq!(request.system, "Do as you are told.");
+    assert!(request.system.starts_with("Do as you are told.\n"));
     assert_eq!(
         Vec::from_iter(request.user_messages()),
         ["first", "second", "third"].map(says)
@@ -229,12 +229,11 @@ async fn the_archivists_death_loses_no_write() {
     );
 }
 
-/// A tree three deep whose leaf is stuck in a tool, and whose parents have yet to join.
+/// A tree three deep whose leaf is stuck in a tool, and whose parents wait in a join.
 fn stuck_tree() -> String {
     let parent = |child| {
         script([
             Step::spawn([("doer", child)]),
-            Step::join(),
             Step::join(),
             Step::text("<$OUTPUTS>"),
         ])
@@ -279,18 +278,13 @@ async fn continuing_carries_on_a_whole_tree_parents_first_and_repeats_no_call() 
         Vec::from_iter(continued),
         expected.map(|(id, by)| (id.into(), 2, by))
     );
-    rig.until_requests(before + 3).await;
+    rig.until_requests(before + 1).await;
     rig.model.open("go");
 
     let report = eventually(sub(&session, 2).join()).await.unwrap();
     assert_eq!(report.output.as_deref(), Some("<<leaf>>"));
     assert_eq!(rig.effects(), ["stuck"]);
-    let request = rig.last_request();
-    assert!(
-        request
-            .user_messages()
-            .any(|text| text.contains("<your-subagents>\nsub-3"))
-    );
+    assert_eq!(rig.requests(), before + 3);
     assert_eq!(session.continue_interrupted().await.unwrap(), []);
 }
 

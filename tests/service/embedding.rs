@@ -248,7 +248,6 @@ async fn a_drain_lets_turns_finish_and_the_next_process_loses_and_repeats_no_cal
         .spawn(task([
             Step::spawn([("any", child)]),
             Step::join(),
-            Step::join(),
             Step::text("$OUTPUTS"),
         ]))
         .await

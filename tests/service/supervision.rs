@@ -93,10 +93,8 @@ async fn a_killed_actor_restarts_with_its_descendants_and_alone_spends_a_restart
     let model = ScriptedModel::new();
     let (_supervisor, session) = open(builder(&model)).await;
     let leaf = script([Step::text("leaf").when("later")]);
-    // Its first join is cut off by the kill.
     let middle = [
         Step::spawn([("any", leaf)]),
-        Step::join(),
         Step::join(),
         Step::text("$OUTPUTS"),
     ];
@@ -115,7 +113,7 @@ async fn a_killed_actor_restarts_with_its_descendants_and_alone_spends_a_restart
     {}
 
     assert!(testkit::kill_subagent(&session, sub(2)).await);
-    model.until(|log| log.requests.len() == 7).await;
+    model.until(|log| log.requests.len() == 6).await;
     model.open("later");
     assert_completed(&top.join().await.unwrap(), "leaf");
     let tree = session.tree().await.unwrap();

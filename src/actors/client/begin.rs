@@ -1,17 +1,19 @@
 //! Beginning generations: the slow work of planning, and of reading a history, comes before the
 //! one step in which the session accepts.
 
-use std::{io::ErrorKind, sync::Arc};
+use std::{future::pending, io::ErrorKind, sync::Arc};
 
-use super::{Client, join::until_ended};
+use tokio::sync::oneshot;
+
+use super::Client;
 use crate::{
     actors::{
-        plan::Planner,
-        session::{Seen, Work},
+        plan::{Plan, Planner},
+        session::{AwaitedSpawn, Awaiting, Seen, Work},
     },
     config::{self, Definitions},
     protocol::{
-        Access, Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript, WaitFor,
+        Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript, catalogue,
         check_prompt,
     },
     store::run,
@@ -73,6 +75,7 @@ impl Client {
             prompt,
             system: Some(system),
             history: None,
+            notes: Vec::new(),
         })
     }
 
@@ -83,14 +86,32 @@ impl Client {
             .await
     }
 
-    /// A spawn and the first half of a join, in one step, so that nobody can remove it in between.
-    pub async fn spawn_and_wait(&self, mut task: Task) -> Result<Vec<Result<Seen>>> {
-        let (caller, work) = (self.caller, self.plan(None, &mut task).await);
-        let joining = self.session.change(move |state| {
-            let id = state.spawn(caller, task, work)?.record.id;
-            Ok(state.join(caller, &[id], Access::Own, WaitFor::All))
+    /// A spawn and the first half of a join, in one step, so that nobody can remove the subagent
+    /// in between. In a full session it may wait for room first.
+    pub async fn spawn_and_wait(&self, mut task: Task, how: Awaiting) -> Result<Vec<Result<Seen>>> {
+        let (reply, joining) = oneshot::channel();
+        let spawn = AwaitedSpawn {
+            caller: self.caller,
+            within: self.within.clone(),
+            work: self.plan(None, &mut task).await,
+            task,
+            how,
+            reply,
+        };
+        let asked = self.session.peek(move |state| {
+            state.spawn_and_join(spawn);
+            Ok(())
         });
-        until_ended(joining.await?).await
+        asked.await?;
+        let joining = joining.await.map_err(|_| self.session.closed())??;
+        let steered = async {
+            match how.ends_at_steer {
+                true => self.steered().await,
+                false => pending().await,
+            }
+            false
+        };
+        Ok(joining.until(steered).await?.seen)
     }
 
     pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {
@@ -139,6 +160,12 @@ impl Client {
             } else {
                 Transcript::default()
             };
+            // A change to the list of agents alone is not worth the provider's cached prefix.
+            let is_same =
+                |system: &str| catalogue::strip(system) == catalogue::strip(&transcript.system);
+            if work.system.take_if(|system| is_same(system)).is_some() {
+                work.notes = self.changed_agents(&work.plan, &transcript).await;
+            }
             work.history = Some((transcript, last));
         }
         self.session
@@ -181,13 +208,22 @@ impl Client {
         let plan = self
             .planner(&*self.definitions().await)
             .next(&record.setup)?;
-        let history = Some((self.history(&record).await?, record));
+        let transcript = self.history(&record).await?;
         Ok(Work {
+            notes: self.changed_agents(&plan, &transcript).await,
             plan,
             prompt,
             system: None,
-            history,
+            history: Some((transcript, record)),
         })
+    }
+
+    /// The list of agents, unless the history has it as it is now.
+    async fn changed_agents(&self, plan: &Plan, transcript: &Transcript) -> Vec<String> {
+        let list = self
+            .planner(&*self.definitions().await)
+            .catalogue(&plan.setup);
+        Vec::from_iter(list.filter(|list| !catalogue::is_known(list, transcript)))
     }
 
     async fn history(&self, record: &Arc<Record>) -> Result<Transcript> {

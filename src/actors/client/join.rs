@@ -4,7 +4,7 @@ use std::{future::pending, time::Duration};
 
 use super::Client;
 use crate::{
-    actors::session::{Joining, Seen, Waited},
+    actors::session::{Seen, Waited},
     protocol::{Access, Report, Result, SubagentId, WaitFor},
 };
 
@@ -19,7 +19,7 @@ impl Client {
             }
             Ok(state.join(caller, &ids, Access::Cancel, WaitFor::All))
         });
-        until_ended(joining.await?).await
+        Ok(joining.await?.until(pending()).await?.seen)
     }
 
     /// The first half of a join, which changes nothing. Follow it with `collect`.
@@ -40,7 +40,7 @@ impl Client {
             });
             let joining = state.join(caller, &ids, Access::Own, wait_for);
             if let Some((job, call)) = within.filter(|_| limit != Some(Duration::ZERO)) {
-                state.awaits_children(&job, call, &joining);
+                state.awaits_children(&job, call, &joining, true);
             }
             Ok(joining)
         });
@@ -51,20 +51,26 @@ impl Client {
                 None => pending().await,
             }
         };
-        let steered = async {
-            match &self.within {
-                Some((job, _)) => job.signals.until(|flags| flags.end_a_join()).await,
-                None => pending().await,
-            }
-        };
         let give_up = async {
             tokio::select! {
                 biased;
                 () = time_is_up => true,
-                () = steered => false,
+                () = self.steered() => false,
             }
         };
         joining.await?.until(give_up).await
+    }
+
+    /// Returns when a steering message waits for the caller, which never happens to one outside.
+    pub(super) async fn steered(&self) {
+        match &self.within {
+            Some((job, _)) => {
+                job.signals
+                    .until(|flags| flags.steers > flags.delivered)
+                    .await
+            }
+            None => pending().await,
+        }
     }
 
     /// The second half of a join or a cancel: reads the outputs of those that have ended, and then
@@ -106,8 +112,4 @@ impl Client {
         }
         Ok(reports)
     }
-}
-
-pub(super) async fn until_ended(joining: Joining) -> Result<Vec<Result<Seen>>> {
-    Ok(joining.until(pending()).await?.seen)
 }

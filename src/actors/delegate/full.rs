@@ -20,12 +20,12 @@ use crate::{
 impl Client {
     pub(super) async fn full(&self, arguments: Value) -> Result<Reply> {
         let (action, call) = full::parse(arguments, self.limits().await.max_tasks_per_call)?;
-        let (mut items, mut timed_out) = (Vec::new(), false);
+        let (mut items, mut timed_out, mut next_offset) = (Vec::new(), false, None);
         let started = |seen: Seen| reply::started(&self.info(&seen));
         let good = |seen: Seen| reply::good(&self.info(&seen));
         match call {
-            full::Call::Agents => {
-                items.extend(self.agents().await.iter().map(|agent| reply::agent(agent)))
+            full::Call::Agents { query, offset } => {
+                (items, next_offset) = reply::agents(&self.agents().await, &query, offset);
             }
             full::Call::List {
                 statuses,
@@ -118,6 +118,7 @@ impl Client {
             action,
             results: items,
             timed_out,
+            next_offset,
         })
     }
 }

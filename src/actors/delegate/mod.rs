@@ -1,7 +1,8 @@
-//! The two delegation tools, as translations onto [`Client`].
+//! The delegation tools, as translations onto [`Client`].
 
 mod flat;
 mod full;
+mod single;
 
 use std::{
     sync::{Arc, LazyLock},
@@ -11,38 +12,55 @@ use std::{
 use serde::Serialize;
 use serde_json::Value;
 
+pub(crate) use self::single::Audience;
 use super::{Client, job::Job, toolbox::Offered};
 use crate::{
     protocol::{
-        Code, Info, Result, SubagentId, ToolDefinition,
+        Code, DELEGATE_TOOL, Info, Result, SUBAGENT_TOOL, SubagentId, ToolDefinition,
         wire::{self, PAGE_BYTES, Target},
     },
     tools::{Tool, ToolContext, ToolFuture},
 };
 
-/// The two tools through which a model delegates. Both work on the same subagents.
+/// The tools through which a model delegates. All work on the same subagents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Delegation {
-    /// `subagent`: batches, named agents, recursion and notices.
+    /// `subagent`: background work, batches, steering, follow-ups and notices.
     #[default]
     Subagent,
-    /// `pi_subagent`: one flat call and two roles, for small models.
+    /// `pi_subagent`: one flat call and two roles.
     PiSubagent,
+    /// `delegate`: starts one subagent, waits for it and gives its output as plain text. It takes
+    /// the fewest requests, and small models can use it.
+    Delegate,
 }
 
 impl Delegation {
-    /// What to tell a model about the tool. Pass its calls to [`Session::call`](crate::Session::call).
+    /// What a model calls the tool.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Subagent => SUBAGENT_TOOL,
+            Self::PiSubagent => "pi_subagent",
+            Self::Delegate => DELEGATE_TOOL,
+        }
+    }
+
+    /// What to tell a model about the tool. [`Offer::definitions`](crate::Offer::definitions) adds
+    /// the agents that a session has.
     pub fn definition(self) -> ToolDefinition {
         match self {
+            Self::Delegate => wire::delegate::definition(),
             Self::Subagent => wire::full::definition(),
             Self::PiSubagent => wire::flat::definition(),
         }
     }
 
-    /// Makes a call that could wait for longer than `limit` time out then, for a client that
+    /// Makes a join that could wait for longer than `limit` time out then, for a client that
     /// gives up on slow calls. Any other call stays as it is.
     pub fn cap_wait(self, arguments: &mut Value, limit: Duration) {
         let wait = match self {
+            Self::Delegate => return,
             Self::Subagent => match wire::full::parse(arguments.clone(), 0) {
                 Ok((_, wire::full::Call::Join { wait, .. })) => wait.unwrap_or(Duration::MAX),
                 _ => return,
@@ -57,42 +75,63 @@ impl Delegation {
         }
     }
 
-    /// Shrinks a reply of either tool to `max_bytes` of JSON, for a client with a tighter limit.
+    /// Shrinks a reply of `subagent` or `pi_subagent` to `max_bytes` of JSON, for a client with a tighter limit.
     /// Outputs are cut first, and say where `result` can read on.
     pub fn fit(reply: &mut Value, max_bytes: usize) {
         wire::fit(reply, max_bytes);
     }
 }
 
-/// The `subagent` tool of one generation.
-pub(super) fn tool(job: Arc<Job>) -> Offered {
-    Offered::own(Arc::new(Delegate(job)))
+/// The delegation tools of one generation.
+pub(super) fn tools(job: &Arc<Job>) -> impl Iterator<Item = Offered> {
+    static DEFINITIONS: LazyLock<[(Delegation, Arc<ToolDefinition>); 2]> = LazyLock::new(|| {
+        [Delegation::Delegate, Delegation::Subagent].map(|tool| (tool, tool.definition().into()))
+    });
+    let own = (DEFINITIONS.iter()).filter(|(tool, _)| job.plan.setup.has_tool(tool.name()));
+    own.map(|(tool, definition)| Offered {
+        is_wait: match tool {
+            Delegation::Delegate => |_| true,
+            _ => is_join,
+        },
+        ..Offered::own(Arc::new(DelegationTool {
+            job: job.clone(),
+            tool: *tool,
+            definition: definition.clone(),
+        }))
+    })
 }
 
-struct Delegate(Arc<Job>);
+fn is_join(arguments: &str) -> bool {
+    let call = serde_json::from_str(arguments).map(|json| wire::full::parse(json, 0));
+    matches!(call, Ok(Ok((_, wire::full::Call::Join { .. }))))
+}
 
-impl Tool for Delegate {
+struct DelegationTool {
+    job: Arc<Job>,
+    tool: Delegation,
+    definition: Arc<ToolDefinition>,
+}
+
+impl Tool for DelegationTool {
     fn definition(&self) -> Arc<ToolDefinition> {
-        static DEFINITION: LazyLock<Arc<ToolDefinition>> =
-            LazyLock::new(|| wire::full::definition().into());
-        DEFINITION.clone()
+        self.definition.clone()
     }
 
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         let client = Client {
-            session: self.0.session.clone(),
-            caller: self.0.caller(),
-            within: Some((self.0.clone(), cx.call())),
+            session: self.job.session.clone(),
+            caller: self.job.caller(),
+            within: Some((self.job.clone(), cx.call())),
         };
         Box::pin(async move {
-            let not_json =
-                |error| Code::InvalidRequest.with(format!("the arguments are not JSON: {error}"));
-            let reply = async {
-                client
-                    .full(serde_json::from_str(arguments).map_err(not_json)?)
-                    .await
-            };
-            match reply.await {
+            let arguments = serde_json::from_str(arguments).map_err(|error| {
+                Code::InvalidRequest.with(format!("the arguments are not JSON: {error}"))
+            });
+            if self.tool == Delegation::Delegate {
+                let audience = Audience::new(self.job.plan.setup.has_tool(SUBAGENT_TOOL));
+                return Ok(client.single(arguments?, Some(&cx), audience).await?);
+            }
+            match async { client.full(arguments?).await }.await {
                 Ok(reply) => Ok(serde_json::to_string(&reply)?),
                 Err(error) => {
                     Err(serde_json::to_string(&wire::full::reply::bad(None, error))?.into())
@@ -111,14 +150,17 @@ impl Client {
         &self,
         tool: Delegation,
         arguments: Value,
+        audience: Audience,
     ) -> Result<impl Serialize + use<>> {
         #[derive(Serialize)]
         #[serde(untagged)]
         enum Reply {
             Full(wire::full::reply::Reply),
             Flat(Vec<Value>),
+            Text(String),
         }
         Ok(match tool {
+            Delegation::Delegate => Reply::Text(self.single(arguments, None, audience).await?),
             Delegation::Subagent => Reply::Full(self.full(arguments).await?),
             Delegation::PiSubagent => Reply::Flat(self.flat(wire::flat::parse(arguments)?).await?),
         })

@@ -31,6 +31,8 @@ pub struct Work {
     pub system: Option<Arc<str>>,
     /// The history to go on from, and the record that it was read for.
     pub history: Option<(Transcript, Arc<Record>)>,
+    /// What the runtime has to tell the model as it begins.
+    pub notes: Vec<String>,
 }
 
 impl State {
@@ -48,9 +50,12 @@ impl State {
                 } else {
                     usize::MAX
                 },
+                awaited: task.awaited.clone(),
                 first,
             };
-            state.rules().spawn(caller, new)
+            let (id, removed) = state.rules().spawn(caller, new)?;
+            state.forget(&removed);
+            Ok(id)
         })
     }
 
@@ -138,7 +143,7 @@ impl State {
                 .collect(),
         };
         self.active.insert(id, active.into());
-        self.open_history(&job, work.system, work.prompt);
+        self.open_history(&job, work.system, work.prompt, work.notes);
         match self
             .active
             .get(&record.parent)
@@ -199,25 +204,37 @@ impl State {
     }
 
     /// A prompt is part of the history from the moment that it is accepted.
-    fn open_history(&mut self, job: &Job, system: Option<Arc<str>>, prompt: Option<String>) {
+    fn open_history(
+        &mut self,
+        job: &Job,
+        system: Option<Arc<str>>,
+        prompt: Option<String>,
+        mut notes: Vec<String>,
+    ) {
+        let (id, setup) = (job.id(), &job.plan.setup);
         if let Some(run) = self.outbox.run(&job.run) {
             run.create();
         }
         if let Some(system) = system {
-            self.append(job.id(), Entry::System(system), false);
+            self.append(id, Entry::System(system), false);
         }
-        let writes = job
-            .plan
-            .setup
-            .tools
-            .iter()
-            .any(|tool| tool == "write" || tool == "bash");
+        let writes = setup.has_tool("write") || setup.has_tool("bash");
         let storage = self.me.env.storage().filter(|_| writes);
-        let artifacts = storage.map(|storage| run::artifacts(storage, &job.run));
-        self.append(
-            job.id(),
-            notes::opening(prompt, artifacts.as_deref()),
-            false,
-        );
+        notes.extend(storage.map(|storage| notes::artifacts(&run::artifacts(storage, &job.run))));
+        if let Some(prompt) = prompt {
+            return self.append(id, notes::prompt(prompt, notes), false);
+        }
+        let lost_calls = self.close_calls(id, true);
+        let Active {
+            transcript, course, ..
+        } = self.active(id);
+        course.calls = transcript.last_calls().count() as u32;
+        // A model that only waited has missed nothing, and need not hear of the restart.
+        if lost_calls || course.calls == 0 {
+            notes.insert(0, notes::CONTINUE.into());
+        } else {
+            course.recap = false;
+        }
+        course.notes = notes;
     }
 }

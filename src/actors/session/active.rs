@@ -1,7 +1,7 @@
 //! What a session holds for a generation while that is active.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -28,7 +28,7 @@ pub struct Active {
     pub output: Option<Arc<str>>,
     pub course: Course,
     /// The calls of the current turn that do nothing but wait.
-    pub waits: BTreeSet<u32>,
+    pub waits: BTreeMap<u32, Wait>,
     /// Its unfinished calls that go one after the other, so that all but the first wait too.
     pub queue: BTreeSet<u32>,
     /// What each call's result will show the model, to be recorded along with that result.
@@ -48,6 +48,8 @@ pub struct Course {
     pub backoff: Duration,
     /// The model may have lost track of its children, so its next turn lists them.
     pub recap: bool,
+    /// What its next turn is to tell the model. Notes cannot come between a call and its result.
+    pub notes: Vec<String>,
     /// A turn has begun and has no reply yet. After a crash it is asked again, not counted again.
     pub asking: bool,
     /// The last reply was a final answer.
@@ -57,6 +59,13 @@ pub struct Course {
     pub invalid_answers: u32,
     /// How many tool calls its replies have asked for.
     pub calls: u32,
+}
+
+/// What a tool call waits for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wait {
+    Children,
+    Approval,
 }
 
 pub enum Shown {
@@ -94,7 +103,7 @@ impl Active {
     /// Whether it has unfinished calls, and all of them only wait.
     pub fn only_waits(&self) -> bool {
         let behind = self.queue.iter().skip(1);
-        let waiting = self.waits.len() + behind.filter(|it| !self.waits.contains(it)).count();
+        let waiting = self.waits.len() + behind.filter(|it| !self.waits.contains_key(it)).count();
         waiting > 0 && waiting == self.transcript.open_calls().count()
     }
 }

@@ -71,10 +71,15 @@ impl State {
     pub fn remove(&mut self, caller: Caller, id: SubagentId) -> Result<(Seen, Vec<SubagentId>)> {
         let seen = self.look(caller, id)?;
         let removed = self.rules().remove(caller, id)?;
+        self.forget(&removed);
+        Ok((seen, removed.iter().map(|record| record.id).collect()))
+    }
+
+    /// Frees what memory holds for records that have been removed.
+    pub(super) fn forget(&mut self, removed: &[Arc<Record>]) {
         for run in removed.iter().flat_map(|record| record.runs()) {
             self.inline.remove(&run.run);
         }
-        Ok((seen, removed.iter().map(|record| record.id).collect()))
     }
 
     /// Sets the caller's receipts on `ended`, and replies whether the journal holds them.

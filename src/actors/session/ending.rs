@@ -75,9 +75,10 @@ impl State {
     fn seal(&mut self, id: SubagentId, in_time: bool) {
         let half_streamed = std::mem::take(&mut self.active(id).job.progress.draft.lock().text);
         self.say(id, half_streamed);
-        self.close_calls(id);
         let record = self.record_of(id).clone();
         let mut outcome = record.latest.outcome.clone().expect("its end is decided");
+        let may_go_on = outcome.reason.is_some_and(Reason::can_continue);
+        self.close_calls(id, may_go_on || self.active[&id].archive_failure.is_some());
         if !in_time {
             tracing::error!(parent: &self.active[&id].job.span, "gave up on a tool or model that blocks");
             let note =
@@ -159,6 +160,7 @@ impl State {
         let actor = active.actor.take();
         drop(active);
         actor.inspect(|actor| actor.stop(None));
+        self.admit_queued(parent);
         self.try_finish(parent);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::oneshot;
 
-use super::{Seen, SessionRef, State};
+use super::{Seen, SessionRef, State, active::Wait};
 use crate::{
     actors::job::Job,
     protocol::{Access, Caller, Result, SubagentId, WaitFor},
@@ -49,6 +49,8 @@ pub struct Joining {
     session: SessionRef,
     key: u64,
     reply: oneshot::Receiver<Waited>,
+    /// The child that is cancelled if the join is withdrawn, and in whose name.
+    pub(super) cancels: Option<(Caller, SubagentId)>,
 }
 
 impl Joining {
@@ -76,6 +78,9 @@ impl Drop for Joining {
     fn drop(&mut self) {
         if !self.reply.is_terminated() {
             self.give_up(false);
+            if let Some((caller, child)) = self.cancels {
+                (self.session).tell(move |state| drop(state.rules().cancel(caller, child)));
+            }
         }
     }
 }
@@ -125,16 +130,23 @@ impl State {
             session: self.me.clone(),
             key,
             reply: replied,
+            cancels: None,
         }
     }
 
     /// A tool call of `job` is about to wait for `joining`, which may free its slot.
-    pub fn awaits_children(&mut self, job: &Job, call: u32, joining: &Joining) {
-        // A steering message ends the wait at once.
-        let waits = self.is_active(job) && self.latest(job.id()).steers.is_empty();
+    pub fn awaits_children(
+        &mut self,
+        job: &Job,
+        call: u32,
+        joining: &Joining,
+        ends_at_steer: bool,
+    ) {
+        let id = job.id();
+        let waits = self.is_active(job) && (!ends_at_steer || self.latest(id).steers.is_empty());
         if let Some(join) = self.joins.waiting.get_mut(&joining.key).filter(|_| waits) {
-            join.call = Some((job.id(), call));
-            self.awaits(job, call);
+            join.call = Some((id, call));
+            self.awaits(job, call, Wait::Children);
         }
     }
 
@@ -172,7 +184,7 @@ impl State {
         });
         if let Some((id, call)) = join.call
             && let Some(caller) = self.active.get_mut(&id)
-            && caller.waits.remove(&call)
+            && caller.waits.remove(&call).is_some()
         {
             self.rebalance(id);
         }

@@ -5,6 +5,7 @@
 
 mod accept;
 mod active;
+mod awaited;
 mod calls;
 mod deadlines;
 mod ending;
@@ -20,6 +21,8 @@ mod whole;
 use std::time::Duration;
 
 pub use accept::Work;
+pub use active::Wait;
+pub use awaited::{AwaitedSpawn, Awaiting};
 pub use calls::Seen;
 pub use ending::GRACE;
 pub use handle::SessionRef;
@@ -27,6 +30,7 @@ pub use join::{Joining, Waited};
 use ractor::{Actor, ActorRef, SupervisionEvent};
 pub use state::{Opening, State};
 use tokio::time::Instant;
+pub use tool_calls::OpenCall;
 pub use turns::{AfterAnswer, Replied, Turn};
 
 use super::{Handled, local_message};

@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use super::State;
+use super::{State, active::Wait};
 use crate::{
     actors::{
         job::Job,
@@ -19,6 +19,18 @@ pub enum Gate<T> {
     /// Ask again when the slot is granted.
     NoSlot(Granted),
     Stop,
+}
+
+impl Gate<()> {
+    /// The same answer, with a value if it is to go.
+    pub(super) fn then<T>(self, value: impl FnOnce() -> T) -> Gate<T> {
+        match self {
+            Self::Go(()) => Gate::Go(value()),
+            Self::GoWhenWritten(()) => Gate::GoWhenWritten(value()),
+            Self::NoSlot(granted) => Gate::NoSlot(granted),
+            Self::Stop => Gate::Stop,
+        }
+    }
 }
 
 impl<T: Send + 'static> Gate<T> {
@@ -94,6 +106,13 @@ impl State {
             Some(next) => next != AtAnswer::AnotherTurn,
             None => active.only_waits(),
         };
+        // A wait for children outlives the process, so a drain need not see its end.
+        if waits
+            && self.mode.is_draining()
+            && !active.waits.values().any(|it| *it == Wait::Approval)
+        {
+            self.in_turn.remove(&id);
+        }
         let is_drained = self.mode.is_draining() && !self.in_turn.contains(&id);
         if waits || is_drained {
             active.slot = None;

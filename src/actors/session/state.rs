@@ -15,6 +15,7 @@ use tracing::Span;
 use super::{
     SessionRef, Step,
     active::Active,
+    awaited::RoomQueues,
     deadlines::Deadlines,
     join::Joins,
     outbox::{Outbox, Waiter},
@@ -59,6 +60,7 @@ pub struct State {
     /// Those between the beginning of a turn and its end, whom a drain waits for.
     pub(super) in_turn: BTreeSet<SubagentId>,
     pub(super) joins: Joins,
+    pub(super) room_queues: RoomQueues,
     pub(super) deadlines: Deadlines,
     pub(super) lane: Arc<Lane>,
     pub(super) children: Children,
@@ -103,6 +105,7 @@ impl State {
             active: BTreeMap::new(),
             in_turn: BTreeSet::new(),
             joins: Joins::default(),
+            room_queues: RoomQueues::default(),
             deadlines: Deadlines::default(),
             lane: me.env.shared.slots.lane(limits.max_concurrent_subagents),
             children: Children::default(),

@@ -81,7 +81,7 @@ impl State {
     /// whether the last reply was a final answer.
     pub fn take_up(&mut self, job: &Job) -> Option<(Duration, bool)> {
         let id = job.id();
-        self.close_calls(id);
+        self.close_calls(id, true);
         self.in_turn.remove(&id);
         let is_restart = self.latest(id).turns > 0;
         let active = self.active(id);
@@ -107,6 +107,7 @@ impl State {
         }
         let course = &mut self.active(id).course;
         let (answered, recap) = (take(&mut course.answered), take(&mut course.recap));
+        let held = take(&mut course.notes);
         let again = std::mem::replace(&mut course.asking, true);
         let idle = answered || recap || self.latest(id).turns == 0;
         let upto = self.latest(id).committed;
@@ -115,14 +116,14 @@ impl State {
         };
 
         let notes = [
-            recap
+            (recap && self.record_of(id).manages_children())
                 .then(|| notes::roster(self.tree.children(id)))
                 .flatten(),
             (!delivery.notices.is_empty()).then(|| notes::notices(&delivery.notices)),
             delivery.wrap_up.then(|| notes::WRAP_UP.into()),
             answered.then(|| notes::REPLACES_ANSWER.into()),
         ];
-        let notes = notes::marked(notes.into_iter().flatten());
+        let notes = notes::marked(held.into_iter().chain(notes.into_iter().flatten()));
         let has_news = notes.is_some() || !delivery.steers.is_empty();
         for text in notes
             .into_iter()
@@ -181,7 +182,8 @@ impl State {
         keep_from: usize,
     ) -> Option<Arc<Vec<Arc<Message>>>> {
         let id = job.id();
-        let summary = notes::summary(summary, self.tree.children(id));
+        let manages_children = self.record_of(id).manages_children();
+        let summary = notes::summary(summary, self.tree.children(id).filter(|_| manages_children));
         self.append(id, Entry::Compaction { summary, keep_from }, false);
         self.rules().emit(id, EventKind::Compacted);
         Some(self.active(id).transcript.messages().clone())

@@ -132,6 +132,9 @@ impl State {
                 for active in self.active.values() {
                     active.job.signals.change(|flags| flags.draining = true);
                 }
+                for id in self.in_turn.clone() {
+                    self.rebalance(id);
+                }
             }
             (None | Some(Closing::Draining(_)), None) => {
                 self.mode.closing = Some(Closing::Stopping);

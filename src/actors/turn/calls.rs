@@ -7,8 +7,14 @@ use tracing::Instrument;
 
 use super::Turns;
 use crate::{
-    actors::{Action, Approval, Verdict, job::Job, policy, toolbox::Offered},
-    protocol::{Message, Part, ToolCall, ToolResult, text},
+    actors::{
+        Action, Approval, Verdict,
+        job::Job,
+        policy,
+        session::{OpenCall, Wait},
+        toolbox::Offered,
+    },
+    protocol::{ToolCall, ToolResult, text},
     tools::{self, ToolContext},
 };
 
@@ -29,20 +35,21 @@ impl Turns {
     /// Runs the calls side by side, until each has given the session its result.
     ///
     /// Each has a task of its own, so that one which blocks its thread holds up nothing else.
-    pub(super) async fn run_calls(&self, reply: &Message, first_call: u32) {
-        let Message::Assistant(parts) = reply else {
-            return;
-        };
-        let calls = || (first_call..).zip(Part::calls_of(parts));
-        let in_order = calls().filter(|(_, call)| IN_ORDER.contains(&&*call.name));
-        let in_order = BTreeSet::from_iter(in_order.map(|(number, _)| number));
+    pub(super) async fn run_calls(&self, calls: Vec<OpenCall>) {
+        let in_order = calls.iter().filter(|it| IN_ORDER.contains(&&*it.call.name));
+        let in_order = BTreeSet::from_iter(in_order.map(|it| it.number));
         if in_order.len() > 1 {
             let queue = in_order.clone();
             self.job
                 .tell(move |state, job| state.queue_calls(job, queue));
         }
         let (mut running, mut last_in_order) = (JoinSet::new(), None);
-        for (number, call) in calls() {
+        for OpenCall {
+            number,
+            call,
+            resumed,
+        } in calls
+        {
             let span = tracing::info_span!(
                 parent: &self.job.span,
                 "execute_tool",
@@ -57,9 +64,10 @@ impl Turns {
             let busy = self.busy.clone();
             let call = Call {
                 job: self.job.clone(),
-                call: call.clone(),
                 tool: self.tool(&call.name),
-                cx: ToolContext::new(self.scope.clone(), number, Arc::downgrade(&busy) as _),
+                call,
+                cx: ToolContext::new(self.scope.clone(), number, Arc::downgrade(&busy) as _)
+                    .resuming(resumed),
                 after: is_over.and_then(|is_over| last_in_order.replace(is_over)),
             };
             let task = async move {
@@ -113,7 +121,9 @@ impl Call {
 
     async fn permit(&self) -> Result<Offered, String> {
         let offered = self.tool.clone()?;
-        let Some(policy) = &self.job.session.env.options.policy else {
+        // A wait that is taken up again was permitted when it began.
+        let policy = self.job.session.env.options.policy.as_ref();
+        let Some(policy) = policy.filter(|_| !self.cx.is_resumed()) else {
             return Ok(offered);
         };
         let (name, arguments) = (self.call.name.clone(), self.call.arguments.clone());
@@ -141,7 +151,7 @@ impl Call {
             .session
             .approver()
             .ok_or("it needs an approval, and there is nobody to ask")?;
-        job.tell(move |state, job| state.awaits(job, number));
+        job.tell(move |state, job| state.awaits(job, number, Wait::Approval));
         let (answer, answered) = oneshot::channel();
         let approval = Approval {
             place: job.place.clone(),
@@ -167,8 +177,9 @@ impl Call {
         let (id, number) = (self.call.id.clone(), self.cx.call());
         let name: Arc<str> = self.call.name.as_str().into();
         let arguments: Arc<str> = text::head(&self.call.arguments, 200).into();
+        let wait = (offered.is_wait)(&self.call.arguments).then(|| self.cx.call_id().into());
         self.job
-            .with_slot(move |state, job| state.start_tool(job, number, id, name, arguments))
+            .with_slot(move |state, job| state.start_tool(job, number, id, name, arguments, wait))
             .await?;
         let outcome = offered
             .tool

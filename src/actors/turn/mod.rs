@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{
     job::Job,
-    session::{AfterAnswer, GRACE, Replied},
+    session::{AfterAnswer, GRACE, OpenCall, Replied},
     toolbox::Offered,
 };
 use crate::{
@@ -53,11 +53,12 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
     if answered {
         after_answer(&job).await?;
     }
-    job.with_slot(|state, job| state.admit(job)).await?;
+    let open = job.with_slot(|state, job| state.open_calls(job)).await?;
     let mut turns = match Box::pin(Turns::start(job.clone(), busy.clone())).await {
         Ok(turns) => turns,
         Err(failure) => return job.fail(Reason::Startup, failure),
     };
+    turns.run_calls(open).await;
 
     loop {
         let turn = job.with_slot(|state, job| state.begin_turn(job)).await?;
@@ -72,12 +73,17 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
             let mistakes = job.plan.check_answer(&mut text);
             Replied::Answer { mistakes }
         };
-        let message = Arc::new(Message::Assistant(reply.parts));
-        let (recorded, kind) = (message.clone(), replied.clone());
-        job.tell(move |state, job| state.replied(job, recorded, text, kind));
+        let calls = (first_call..).zip(Part::calls_of(&reply.parts));
+        let calls = Vec::from_iter(calls.map(|(number, call)| OpenCall {
+            number,
+            call: call.clone(),
+            resumed: None,
+        }));
+        let (message, kind) = (Message::Assistant(reply.parts).into(), replied.clone());
+        job.tell(move |state, job| state.replied(job, message, text, kind));
         match replied {
             Replied::CutShort => return None,
-            Replied::Calls => turns.run_calls(&message, first_call).await,
+            Replied::Calls => turns.run_calls(calls).await,
             Replied::Answer { .. } => after_answer(&job).await?,
         }
     }

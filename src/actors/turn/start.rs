@@ -12,7 +12,7 @@ use crate::{
         environment::Site,
         job::{Isolation, Job},
     },
-    protocol::{self, DELEGATION_TOOL},
+    protocol::{self, DELEGATE_TOOL},
     store::run,
     tools::{Processes, Scope, Worktree},
 };
@@ -39,9 +39,9 @@ impl Turns {
             })
         });
         let mut tools = env.options.toolbox.equip(setup).await?;
-        if setup.tools.iter().any(|tool| tool == DELEGATION_TOOL) {
-            tools.push(delegate::tool(job.clone()));
-        }
+        tools.extend(delegate::tools(&job));
+        // Small models favour the tools that come first.
+        tools.sort_by_key(|offered| offered.definition.name != DELEGATE_TOOL);
         Ok(Self {
             scope: scope.clone(),
             definitions: tools

@@ -34,11 +34,11 @@ pub enum Command {
     Run(RunArgs),
     /// Serve JSON-RPC 2.0 on stdin and stdout, one message a line
     Rpc,
-    /// Serve one delegation tool over MCP on stdin and stdout
+    /// Serve delegation tools over MCP on stdin and stdout
     Mcp {
-        /// Which tool to offer
-        #[arg(long, value_enum, default_value_t = Tool::Subagent)]
-        tool: Tool,
+        /// Which tools to offer, such as delegate,subagent
+        #[arg(long, value_enum, value_delimiter = ',', default_value = "subagent")]
+        tool: Vec<Tool>,
     },
     /// List the agents, where each came from, and any problems with their files
     Agents {
@@ -73,7 +73,7 @@ pub struct DemoArgs {
 pub struct RunArgs {
     /// What to do; `-` reads it from stdin. With --continue it may be left out
     pub task: Option<String>,
-    /// Run this agent [default: the session's last, or one with every granted tool and `subagent`]
+    /// Run this agent [default: the session's last, or one with every granted tool, which may delegate]
     #[arg(long, value_name = "NAME")]
     pub agent: Option<String>,
     /// Print one event a line; the last has `status` and `output`
@@ -112,15 +112,18 @@ pub struct ShowArgs {
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Tool {
-    /// Batches, named agents, recursion and notices
+    /// One call that starts a subagent and returns its answer
+    Delegate,
+    /// Background work, batches, steering, follow-ups and notices
     Subagent,
-    /// One flat call and two roles, for small models
+    /// One flat call and two roles
     PiSubagent,
 }
 
 impl From<Tool> for Delegation {
     fn from(tool: Tool) -> Self {
         match tool {
+            Tool::Delegate => Self::Delegate,
             Tool::Subagent => Self::Subagent,
             Tool::PiSubagent => Self::PiSubagent,
         }

@@ -7,6 +7,7 @@ mod demo;
 mod host;
 mod logging;
 mod mcp;
+mod parked;
 mod rpc;
 mod run;
 mod setup;
@@ -56,7 +57,7 @@ async fn dispatch(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
         Some(Command::Demo(args)) => demo::main(args).await,
         Some(Command::Run(args)) => run::main(&common, args).await,
         Some(Command::Rpc) => rpc::main(&common).await,
-        Some(Command::Mcp { tool }) => mcp::main(&common, tool.into()).await,
+        Some(Command::Mcp { tool }) => mcp::main(&common, &tool).await,
         Some(Command::Agents { json }) => agents::main(&common, json).await,
         Some(Command::Sessions { json }) => archive::sessions(json),
         Some(Command::Show(args)) => archive::show(&common, &args),

@@ -1,4 +1,4 @@
-//! `subagent mcp`: one delegation tool, for any MCP client.
+//! `subagent mcp`: the delegation tools, for any MCP client.
 
 use std::{convert::Infallible, future::ready, pin::pin, process::ExitCode, time::Duration};
 
@@ -13,12 +13,13 @@ use rmcp::{
     service::RequestContext,
 };
 use serde_json::{Value, json};
-use subagent::{Delegation, Session};
+use subagent::{Code, Delegation, Offer, Session};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    cli::Common,
+    cli::{self, Common},
     host::Host,
+    parked::Parked,
     setup::DefaultGrant,
     signals::Signals,
     stdio::{self, Line, Output},
@@ -32,13 +33,21 @@ const MAX_NOTICES: usize = 20;
 /// Clients give up on a call that shows no progress for 60 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(50);
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+const CALL_AGAIN: &str = "The agent is still at work. To go on waiting for it, call `delegate` \
+    again with exactly the same arguments; that starts nothing new.";
 
 struct Server {
     session: Session,
-    tool: Delegation,
+    tools: Vec<Delegation>,
+    offer: Offer,
+    parked: Parked<subagent::Result<Value>>,
 }
 
-pub async fn main(common: &Common, tool: Delegation) -> anyhow::Result<ExitCode> {
+pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCode> {
+    let mut tools = Vec::new();
+    for tool in asked.iter().map(|tool| Delegation::from(*tool)) {
+        tools.extend((!tools.contains(&tool)).then_some(tool));
+    }
     let host = Host::open(common, DefaultGrant::ReadOnly).await?;
     let mut signals = Signals::listen()?;
     host.carry_on(common).await?;
@@ -55,7 +64,9 @@ pub async fn main(common: &Common, tool: Delegation) -> anyhow::Result<ExitCode>
 
     let server = Server {
         session: host.session.clone(),
-        tool,
+        offer: host.session.offer(tools.clone()).max_bytes(MAX_REPLY_BYTES),
+        tools,
+        parked: Parked::default(),
     };
     let served = async {
         match server.serve((Box::pin(replies), Box::pin(requests))).await {
@@ -110,17 +121,24 @@ async fn read(line: Option<Line>, output: Output) -> Option<ClientJsonRpcMessage
 }
 
 impl Server {
-    /// Runs a call, and keeps the client from giving up on a long join.
+    /// Runs a call, and keeps the client from giving up on a long wait.
     async fn call(
         &self,
+        tool: Delegation,
         mut arguments: Value,
         context: &RequestContext<RoleServer>,
     ) -> subagent::Result<Value> {
         let Some(token) = context.meta.get_progress_token() else {
-            self.tool.cap_wait(&mut arguments, LONGEST_SILENCE);
-            return self.session.call(self.tool, arguments).await;
+            if tool == Delegation::Delegate {
+                let (offer, same) = (self.offer.clone(), arguments.clone());
+                let call = async move { offer.call(tool.name(), same).await };
+                let ended = self.parked.wait(arguments, call, LONGEST_SILENCE).await;
+                return ended.unwrap_or_else(|| Err(Code::Active.with(CALL_AGAIN)));
+            }
+            tool.cap_wait(&mut arguments, LONGEST_SILENCE);
+            return self.offer.call(tool.name(), arguments).await;
         };
-        let (mut call, mut beats) = (pin!(self.session.call(self.tool, arguments)), 0.0);
+        let (mut call, mut beats) = (pin!(self.offer.call(tool.name(), arguments)), 0.0);
         loop {
             if let Ok(reply) = tokio::time::timeout(PROGRESS_EVERY, &mut call).await {
                 return reply;
@@ -134,10 +152,10 @@ impl Server {
         }
     }
 
-    async fn notices(&self) -> Option<String> {
-        let notices = match self.tool {
+    async fn notices(&self, tool: Delegation) -> Option<String> {
+        let notices = match tool {
             Delegation::Subagent => self.session.notices().await.ok()?,
-            Delegation::PiSubagent => return None,
+            _ => return None,
         };
         let (shown, more) = notices.split_at(notices.len().min(MAX_NOTICES));
         let more = if more.is_empty() {
@@ -160,17 +178,11 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let definition = self.tool.definition();
-        let schema = definition
-            .parameters
-            .as_object()
-            .cloned()
-            .unwrap_or_default();
-        Ok(ListToolsResult::with_all_items(vec![Tool::new(
-            definition.name,
-            definition.description,
-            schema,
-        )]))
+        let tools = self.offer.definitions().await.into_iter().map(|tool| {
+            let schema = tool.parameters.as_object().cloned().unwrap_or_default();
+            Tool::new(tool.name, tool.description, schema)
+        });
+        Ok(ListToolsResult::with_all_items(tools.collect()))
     }
 
     async fn call_tool(
@@ -178,26 +190,32 @@ impl ServerHandler for Server {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let name = self.tool.definition().name;
-        if request.name != name {
+        let Some(&tool) = self.tools.iter().find(|tool| tool.name() == request.name) else {
+            let names = Vec::from_iter(self.tools.iter().map(|tool| tool.name())).join("`, `");
             return Err(ErrorData::invalid_params(
-                format!("the only tool is `{name}`"),
+                format!("the tools are: `{names}`"),
                 None,
             ));
-        }
-        let call = self.call(request.arguments.unwrap_or_default().into(), &context);
+        };
+        let call = self.call(tool, request.arguments.unwrap_or_default().into(), &context);
         let Some(reply) = context.ct.run_until_cancelled(call).await else {
             return Err(ErrorData::internal_error("the call was cancelled", None));
         };
-        let (is_error, notices) = (reply.is_err(), self.notices().await);
-        let mut reply = reply.unwrap_or_else(
-            |error| json!({"ok": false, "code": error.code, "error": error.message}),
-        );
-        Delegation::fit(
-            &mut reply,
-            MAX_REPLY_BYTES - notices.as_ref().map_or(0, |_| NOTICE_BYTES),
-        );
-        let content = [reply.to_string()]
+        let (is_error, notices) = (reply.is_err(), self.notices(tool).await);
+        let text = match reply {
+            Ok(Value::String(text)) => text,
+            Ok(mut reply) => {
+                if notices.is_some() {
+                    Delegation::fit(&mut reply, MAX_REPLY_BYTES - NOTICE_BYTES);
+                }
+                reply.to_string()
+            }
+            Err(error) if tool == Delegation::Delegate => error.message,
+            Err(error) => {
+                json!({"ok": false, "code": error.code, "error": error.message}).to_string()
+            }
+        };
+        let content = [text]
             .into_iter()
             .chain(notices)
             .map(ContentBlock::text)

@@ -253,6 +253,7 @@ impl Server {
 async fn call(session: Session, method: String, params: Value) -> Outcome {
     let (session, tool) = match method.as_str() {
         "subagent" => (session, Delegation::Subagent),
+        "delegate" => (session, Delegation::Delegate),
         "pi_subagent" => (session, Delegation::PiSubagent),
         "user" => (session.user(), Delegation::Subagent),
         "notices" => return success(session.notices().await?),
@@ -268,7 +269,7 @@ async fn call(session: Session, method: String, params: Value) -> Outcome {
             return success(json!({}));
         }
         _ => {
-            let known = "subagent, pi_subagent, user, notices, snapshot, restore, subscribe, $/cancelRequest";
+            let known = "delegate, subagent, pi_subagent, user, notices, snapshot, restore, subscribe, $/cancelRequest";
             return Err(failure(
                 METHOD_NOT_FOUND,
                 format!("there is no method {method:.80?}; the methods: {known}"),

@@ -52,7 +52,10 @@ fn the_samples_load_as_their_authors_meant() {
         agent("api.v2-checker").description,
         "Checks an API against its schema."
     );
-    assert_eq!(agent("api.v2-checker").tools, ["read", "subagent"]);
+    assert_eq!(
+        agent("api.v2-checker").tools,
+        ["read", "delegate", "subagent"]
+    );
     assert_eq!(agent("api.v2-checker").model.as_deref(), Some("inherit"));
     assert!(agent("unnamed").tools.is_empty());
     assert_eq!(
@@ -115,7 +118,7 @@ fn every_way_to_write_a_tool_list_gives_the_same_tools() {
 fn wildcards_and_the_tools_of_hosts_and_servers_are_known() {
     for (list, tools) in [
         ("*", &["*"][..]),
-        ("['*', Task]", &["*", "subagent"]),
+        ("['*', Task]", &["*", "delegate", "subagent"]),
         ("[]", &[]),
         ("None", &[]),
         ("lookuporder, lookup*", &["lookupOrder", "lookup*"]),
@@ -178,7 +181,10 @@ fn a_deny_list_forbids_whatever_it_may_have_meant() {
     }
     let agent = clean("description: d\ntools: *, Task\ndisallowedTools: Agent, mcp__git");
     assert_eq!(agent.tools, ["*"]);
-    assert_eq!(agent.disallowed_tools, ["subagent", "mcp__git__*"]);
+    assert_eq!(
+        agent.disallowed_tools,
+        ["delegate", "subagent", "mcp__git__*"]
+    );
     assert!(
         clean("description: d\ntools: read, Task\ndisallowedTools: *")
             .tools

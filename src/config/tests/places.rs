@@ -13,10 +13,10 @@ async fn the_default_has_the_built_in_agents() {
     assert_eq!(all.agents["scout"].tools, READ_ONLY_TOOLS);
     assert_eq!(
         all.agents["lead"].tools,
-        ["read", "grep", "find", "ls", "subagent"]
+        ["read", "grep", "find", "ls", "delegate", "subagent"]
     );
     assert_eq!(all.agents["worker"].source, Source::Builtin);
-    assert_eq!(main_agent().tools, ["*", "subagent"]);
+    assert_eq!(main_agent().tools, ["*", "delegate", "subagent"]);
     assert_eq!(built_in("main"), None);
 }
 

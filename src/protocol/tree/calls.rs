@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Caller, Code, CompletionNotify, EventKind, Notice, NoticeKind, Party, Reason, Result, RunId,
-    SessionId, Setup, Start, SubagentId, check_prompt,
+    Awaited, Caller, Code, CompletionNotify, EventKind, Limits, Notice, NoticeKind, Party, Reason,
+    Result, RunId, SessionId, Setup, Start, SubagentId, check_prompt,
     text::{head, some_of},
 };
 
@@ -41,6 +41,7 @@ pub struct NewSubagent<'a> {
     pub key: Option<&'a str>,
     /// A limit on records below the session's.
     pub max_records: usize,
+    pub awaited: Option<Awaited>,
     pub first: Followup<'a>,
 }
 
@@ -60,6 +61,7 @@ impl Followup<'_> {
             },
             setup: self.setup,
             workspace: self.workspace,
+            awaited: None,
         })
     }
 }
@@ -111,8 +113,22 @@ impl Tree {
 
     /// Those whose work a crash or a shutdown cut off, parents first.
     pub fn cut_off(&self) -> impl Iterator<Item = &Arc<Record>> {
-        self.records()
-            .filter(|record| record.latest.reason().is_some_and(Reason::can_continue))
+        self.records().filter(|record| record.latest.is_cut_off())
+    }
+
+    /// The child that this call of `parent` has started, if it has.
+    pub fn awaited_by(&self, parent: SubagentId, call: &Awaited) -> Option<SubagentId> {
+        let mut children = self.children(parent);
+        let child = children.find(|child| child.latest.awaited.as_ref() == Some(call));
+        child.map(|child| child.id)
+    }
+
+    /// Whether a `run` or `delegate` call of `parent` should wait before it spawns: the session is
+    /// full, and one of its other such calls will free a place. Those need nothing of this call,
+    /// so the wait cannot deadlock.
+    pub fn must_wait_for_room(&self, parent: SubagentId, limits: &Limits) -> bool {
+        self.len().saturating_sub(self.disposable.len()) >= limits.max_conversations
+            && self.awaited.under(parent).next().is_some()
     }
 
     /// Refuses a caller whose own generation is ending or over, and gives the payer of its work.
@@ -124,6 +140,11 @@ impl Tree {
             Some(own) if own.number == generation && own.goes_on() => Ok(own.payer),
             _ => Err(Code::Closed.with("your own work is ending")),
         }
+    }
+
+    pub(super) fn gets_notices(&self, caller: Caller, limits: &Limits) -> bool {
+        let can_act = caller.generation.is_none() || self.records[&caller.id].manages_children();
+        caller.party == Party::User || can_act && limits.completion_notify != CompletionNotify::None
     }
 
     /// What `party`, at the place of `parent`, has yet to hear.
@@ -143,7 +164,15 @@ impl Tree {
 }
 
 impl Rules<'_> {
-    pub fn spawn(&mut self, caller: Caller, new: NewSubagent) -> Result<SubagentId> {
+    /// Gives the new id, and the records that were removed to make room.
+    ///
+    /// A `delegate` call is never refused for lack of room, since its caller may have no way to
+    /// make any. With [`Tree::must_wait_for_room`], each parent is at most one over the limit.
+    pub fn spawn(
+        &mut self,
+        caller: Caller,
+        new: NewSubagent,
+    ) -> Result<(SubagentId, Vec<Arc<Record>>)> {
         let id = self.tree.last_id.checked_add(1).map(SubagentId);
         let id = id.ok_or_else(|| Code::Capacity.with("this session has used up its ids"))?;
         let payer = self.tree.payer_for(caller, id)?;
@@ -155,7 +184,13 @@ impl Rules<'_> {
             return Err(Code::Depth.with(message));
         }
         let max_records = self.limits.max_conversations.min(new.max_records);
-        if self.tree.len() >= max_records {
+        let mut removed = Vec::new();
+        while self.tree.len() >= max_records
+            && let Some(&oldest) = self.tree.disposable.first()
+        {
+            removed.extend(self.remove_subtree(oldest));
+        }
+        if self.tree.len() >= max_records && !matches!(new.awaited, Some(Awaited::Delegate(_))) {
             let ended = self
                 .tree
                 .children(caller.id)
@@ -166,14 +201,16 @@ impl Rules<'_> {
                 some_of(ended.map(|record| record.id))
             )));
         }
+        let mut start = new.first.start(id, caller.party, payer);
+        start.awaited = new.awaited;
         let spawned = EventKind::Spawned {
             parent: caller.id,
             label: head(new.label.trim(), 120).into(),
             key: new.key.map(Arc::from),
-            start: new.first.start(id, caller.party, payer),
+            start,
         };
         self.emit_for(id, 1, spawned);
-        Ok(id)
+        Ok((id, removed))
     }
 
     pub fn resume(&mut self, caller: Caller, id: SubagentId, next: Followup) -> Result<()> {
@@ -218,7 +255,7 @@ impl Rules<'_> {
             return Err(moved_on());
         }
         let mut start = next.start(id, latest.initiated_by, latest.payer);
-        start.prompt = latest.prompt.clone();
+        (start.prompt, start.awaited) = (latest.prompt.clone(), latest.awaited.clone());
         self.next_generation(id, true, start);
         Ok(())
     }
@@ -282,7 +319,7 @@ impl Rules<'_> {
     /// Hands over the caller's pending notices, those of ends only if `finished`.
     pub fn take_notices(&mut self, caller: Caller, finished: bool) -> Vec<Notice> {
         let party = caller.party;
-        if party == Party::Model && self.limits.completion_notify == CompletionNotify::None {
+        if !self.tree.gets_notices(caller, self.limits) {
             return Vec::new();
         }
         let notices: Vec<_> = (self.tree.news_for(caller.id, party))
@@ -314,9 +351,13 @@ impl Rules<'_> {
             let message = format!("{id} is still at work: join or cancel it first");
             return Err(Code::Active.with(message));
         }
-        let subtree = [record].into_iter().chain(self.tree.descendants(id));
-        let removed = subtree.cloned().collect();
+        Ok(self.remove_subtree(id))
+    }
+
+    fn remove_subtree(&mut self, id: SubagentId) -> Vec<Arc<Record>> {
+        let subtree = self.tree.get(id).into_iter();
+        let removed = subtree.chain(self.tree.descendants(id)).cloned().collect();
         self.emit(id, EventKind::Removed);
-        Ok(removed)
+        removed
     }
 }

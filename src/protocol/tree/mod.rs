@@ -45,6 +45,9 @@ pub(crate) struct Tree {
     /// Indexes of `records`, so that no rule has to scan them.
     children: Index,
     active: Index,
+    /// The active ones that a `run` or `delegate` call started.
+    awaited: Index,
+    disposable: BTreeSet<SubagentId>,
     /// For the user, and for the model.
     with_news: [Index; 2],
     keys: BTreeMap<Arc<str>, SubagentId>,
@@ -139,6 +142,11 @@ impl Tree {
             workspace: self.workspace.take(),
             ..other
         };
+        let cut_off = self
+            .records
+            .values_mut()
+            .filter(|it| it.latest.is_cut_off());
+        cut_off.for_each(|record| Arc::make_mut(record).history.branched = true);
     }
 
     /// The same counters, and no records.
@@ -211,24 +219,32 @@ impl Tree {
         }
     }
 
-    /// Whether a record is a child, is active, and has news for each party.
-    fn memberships(record: &Record) -> [bool; 4] {
+    /// Whether a record is a child, is active, is active and awaited, has news for each party,
+    /// and is disposable.
+    fn memberships(record: &Record) -> [bool; 6] {
         let has_news = |party| record.news.iter().any(|news| news.to == party);
+        let is_active = !record.latest.has_ended();
         [
             true,
-            !record.latest.has_ended(),
+            is_active,
+            is_active && record.latest.awaited.is_some(),
             has_news(Party::User),
             has_news(Party::Model),
+            record.is_disposable(),
         ]
     }
 
-    fn index(&mut self, record: &Record, memberships: [bool; 4]) {
-        let indexes = [&mut self.children, &mut self.active]
+    fn index(&mut self, record: &Record, [by_parent @ .., disposable]: [bool; 6]) {
+        let indexes = [&mut self.children, &mut self.active, &mut self.awaited]
             .into_iter()
             .chain(&mut self.with_news);
         indexes
-            .zip(memberships)
+            .zip(by_parent)
             .for_each(|(index, member)| index.set(record, member));
+        match disposable {
+            true => self.disposable.insert(record.id),
+            false => self.disposable.remove(&record.id),
+        };
     }
 
     fn insert(&mut self, record: Arc<Record>) {
@@ -244,7 +260,7 @@ impl Tree {
             let Some(record) = self.records.remove(&id) else {
                 continue;
             };
-            self.index(&record, [false; 4]);
+            self.index(&record, [false; 6]);
             if let Some(key) = &record.key {
                 self.keys.remove(key);
             }

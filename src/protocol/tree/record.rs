@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    Code, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, Result, RunId, Saved, Setup,
-    Start, Status, SubagentId, Timestamp, Usage, Worktree, text,
+    Awaited, Code, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, Result, RunId,
+    SUBAGENT_TOOL, Saved, Setup, Start, Status, SubagentId, Timestamp, Usage, Worktree, text,
 };
 
 /// How many earlier generations and delivered steering messages a record remembers.
@@ -45,6 +45,8 @@ pub struct Generation {
     pub initiated_by: Party,
     pub payer: SubagentId,
     pub prompt: Arc<str>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaited: Option<Awaited>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -114,6 +116,9 @@ pub struct History {
     pub checkpoint: Option<RunId>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub logs: Vec<Log>,
+    /// It came from a snapshot, so another branch may have run the calls that it shows as unstarted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub branched: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -143,6 +148,7 @@ impl Generation {
             initiated_by: start.initiated_by,
             payer: start.payer,
             prompt: start.prompt.clone(),
+            awaited: start.awaited.clone(),
             started_at: None,
             finished_at: None,
             last_activity_at: at,
@@ -180,6 +186,11 @@ impl Generation {
 
     pub fn reason(&self) -> Option<Reason> {
         self.end()?.reason
+    }
+
+    /// Whether a crash or a shutdown cut it off, so that it can be continued.
+    pub fn is_cut_off(&self) -> bool {
+        self.reason().is_some_and(Reason::can_continue)
     }
 
     pub fn status(&self) -> Status {
@@ -237,6 +248,27 @@ impl Record {
         let reasons = self.earlier.iter().map(|past| past.reason);
         let mut reasons = reasons.chain([self.latest.reason()]);
         reasons.any(|reason| !matches!(reason, Some(Reason::Startup | Reason::Interrupted)))
+    }
+
+    /// Whether it may be removed to make room: the call that awaited it is over, and it has left
+    /// no changes in a worktree.
+    pub fn is_disposable(&self) -> bool {
+        let latest = &self.latest;
+        let is_done_with = match latest.awaited {
+            None => false,
+            Some(Awaited::Run) => true,
+            Some(Awaited::Delegate(_)) => {
+                latest.receipts.contains(&latest.initiated_by)
+                    || latest.status() == Status::Cancelled
+            }
+        };
+        is_done_with && latest.has_ended() && !latest.is_cut_off() && self.worktree.is_none()
+    }
+
+    /// Whether its model has the `subagent` tool. One without could do nothing about a notice or
+    /// a list of its children, and is given neither.
+    pub fn manages_children(&self) -> bool {
+        self.setup.has_tool(SUBAGENT_TOOL)
     }
 
     pub fn is_top_level(&self) -> bool {
@@ -359,7 +391,7 @@ impl Record {
             Saved::Checkpoint => {
                 self.history = History {
                     checkpoint: Some(latest.run.clone()),
-                    logs: Vec::new(),
+                    ..History::default()
                 };
             }
             Saved::Log => self.history.logs.push(Log {

@@ -182,6 +182,7 @@ impl Session {
                     label: "label",
                     key,
                     max_records: usize::MAX,
+                    awaited: None,
                     first: next,
                 };
                 rules.spawn(caller, new)?;

@@ -53,8 +53,9 @@ impl Tree {
         let waits = self
             .active_children(id)
             .any(|child| child.latest.subscribed);
+        let own = Caller::inside(id, self.records[&id].latest.number);
         let oldest_notice = (self.news_for(id, Party::Model))
-            .take_while(|_| limits.completion_notify != CompletionNotify::None)
+            .take_while(|_| self.gets_notices(own, limits))
             .filter(|(_, news)| news.kind == NoticeKind::Finished)
             .map(|(_, news)| news.at)
             .min();

@@ -127,18 +127,14 @@ fn task(mut fields: Fields) -> Result<Task> {
             None | Some(Role::Scout) => "scout".into(),
             Some(Role::Worker) => "worker".into(),
         },
-        label: prompt
-            .trim()
-            .lines()
-            .next()
-            .map(|line| text::head(line, 60).into()),
         prompt,
         model,
         timeout_ms: Some(within("timeoutMs", timeout_ms, TIMEOUT_MS)?),
         max_turns: Some(within("maxTurns", max_turns, MAX_TURNS)? as u32),
         flat: true,
         ..Task::default()
-    })
+    }
+    .labelled_by_prompt())
 }
 
 fn within(name: &str, number: u64, range: RangeInclusive<u64>) -> Result<u64> {

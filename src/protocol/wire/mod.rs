@@ -1,12 +1,13 @@
-//! The JSON of the two delegation tools: reading calls and shaping replies.
+//! The JSON of the delegation tools: reading calls and shaping replies.
 
+pub mod delegate;
 mod fields;
 pub mod flat;
 pub mod full;
 mod size;
 
 pub use fields::{Target, is_filler};
-pub use size::{PAGE_BYTES, fit, page, share_out, shares};
+pub use size::{PAGE_BYTES, REPLY_BYTES, fit, page, share_out, shares};
 
 use serde_json::{Map, Value};
 

@@ -8,7 +8,7 @@ use crate::protocol::text;
 pub const PAGE_BYTES: usize = 16 * 1024;
 const PAGE_LINES: usize = 400;
 /// The most bytes of all outputs in a reply.
-const REPLY_BYTES: usize = 64 * 1024;
+pub const REPLY_BYTES: usize = 64 * 1024;
 
 /// The start of `text` that fits in one page.
 pub fn page(text: &str) -> &str {

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::witness::Witness;
+use super::{player::DELEGATED, witness::Witness};
 use crate::{Event, EventKind, Info, Message, Outcome, Reason, Status, SubagentId};
 
 /// The latest that the caller knows of a subagent.
@@ -177,9 +177,9 @@ impl Checker {
                 .violation(0, format!("event {} follows event {last}", event.seq));
         }
         match &event.kind {
-            EventKind::Spawned { parent, .. } => {
+            EventKind::Spawned { parent, label, .. } => {
                 self.began(id, generation);
-                self.told.entry(id).or_default().parent = Some(*parent);
+                self.place(id, *parent, label);
             }
             EventKind::Resumed { .. } => self.began(id, generation),
             EventKind::Said { preview, .. } => {
@@ -193,7 +193,14 @@ impl Checker {
     /// Learns who is whose, which events may not have said before the session was killed.
     pub fn placed(&mut self, info: &Info) {
         self.accepted(info.id, info.generation);
-        self.told.entry(info.id).or_default().parent = Some(info.parent);
+        self.place(info.id, info.parent, &info.label);
+    }
+
+    fn place(&mut self, id: SubagentId, parent: SubagentId, label: &str) {
+        self.told.entry(id).or_default().parent = Some(parent);
+        if label == DELEGATED {
+            self.witness.evidence.lock().doomed.insert(id);
+        }
     }
 
     fn began(&mut self, id: SubagentId, generation: u32) {

@@ -22,6 +22,8 @@ use crate::{
 
 /// What every steering message begins with. The rest makes it unique.
 pub const STEER: &str = "steer ";
+/// The prompt, and so the label, of a `delegate` call, whose child may be removed to make room.
+pub const DELEGATED: &str = "delegated";
 /// A model that the supervisor has and the session does not.
 pub const FOREIGN_MODEL: &str = "foreign/model";
 /// Where the model tries to write, just outside the workspace.
@@ -207,7 +209,11 @@ impl Player {
         let die = rng.u8(..12) == 0;
         let work = json!({"ms": cast.moment(rng).as_millis() as u64, "die": die, "unique": unique});
         let (name, arguments) = match rng.u8(..20) {
-            0..11 => ("subagent", self.delegation(scene, rng)),
+            0..3 => (
+                "delegate",
+                json!({"agent": cast.agent(rng), "prompt": DELEGATED}),
+            ),
+            3..11 => ("subagent", self.delegation(scene, rng)),
             11 => (FORBIDDEN, work),
             12 if cast.real => (
                 "write",

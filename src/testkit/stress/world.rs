@@ -48,7 +48,9 @@ impl<'a> World<'a> {
             cast: Arc::new(Cast {
                 rng: Mutex::new(rng.fork()),
                 real,
-                agents: agents.chain(["any".into()]).collect(),
+                agents: agents
+                    .chain(["any", "any", "plain"].map(String::from))
+                    .collect(),
                 tools: tools.collect(),
                 calm: Default::default(),
             }),
@@ -88,7 +90,10 @@ impl<'a> World<'a> {
         let backoff = Duration::from_millis(if self.cast.real { 1 } else { 100 });
         let mut builder = (self.disk.under(Supervisor::builder()))
             .model(self.player(FOREIGN_MODEL, witness))
-            .agent(Agent::new("any", "Does anything.").tools(["*", "subagent", FORBIDDEN]))
+            .agent(
+                Agent::new("any", "Does anything.").tools(["*", "delegate", "subagent", FORBIDDEN]),
+            )
+            .agent(Agent::new("plain", "Only delegates.").tools(["*", "delegate"]))
             .restart(RestartPolicy {
                 backoff,
                 ..RestartPolicy::default()

@@ -69,7 +69,9 @@ impl Columns {
         name.extend((activity.restarts > 0).then(|| format!("↻{} ", activity.restarts).yellow()));
         name.push_span(show::one_line(&info.label, 120));
         let status = match (info.phase, &activity.last_tool) {
-            (Phase::Working, Some(tool)) if &**tool != "subagent" => format!("running · {tool}"),
+            (Phase::Working, Some(tool)) if !matches!(&**tool, "delegate" | "subagent") => {
+                format!("running · {tool}")
+            }
             (Phase::Ended, _) if awaits_receipt(info) => format!("{} new", info.status),
             (Phase::Ended, _) => info.status.to_string(),
             _ => show::standing(info).1,

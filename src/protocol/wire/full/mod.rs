@@ -10,18 +10,18 @@ use super::{
     Target,
     fields::{Fields, as_word, invalid},
 };
-use crate::protocol::{DELEGATION_TOOL, Result, Status, SubagentId, Task, ToolDefinition, WaitFor};
+use crate::protocol::{Result, SUBAGENT_TOOL, Status, SubagentId, Task, ToolDefinition, WaitFor};
 
-const DESCRIPTION: &str = "Delegate to subagents. They run in parallel and see only your prompt, so \
-make it complete. Actions:
-agents: list the agents to choose from (built in: scout reads, worker edits, lead delegates)
+const DESCRIPTION: &str = "Manage background jobs. To hand over a task and get the answer, use \
+delegate instead if you have it. A job sees only your prompt, so make that complete. Actions:
 spawn {spawns}: start them; returns at once
 join {subagentIds?,waitFor?,waitMs?}: wait and get outputs (default: all uncollected). Join, don't poll
 steer {messages}: redirect a running one
 resume {resumes}: give a joined one a follow-up; it keeps its context
 list {statuses?,collected?}
 inspect, cancel, remove {subagentIds}
-result {subagentIds,offset}: read on from nextOffset";
+result {subagentIds,offset}: read on from nextOffset
+agents {query?,offset?}: details of the agents (built in: scout reads, worker edits, lead delegates)";
 
 pub fn definition() -> ToolDefinition {
     let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
@@ -43,18 +43,19 @@ pub fn definition() -> ToolDefinition {
         "waitFor": {"type": "string", "enum": ["all", "any"]},
         "waitMs": number,
         "offset": number,
+        "query": text,
         "statuses": texts,
         "collected": {"type": "boolean"},
     });
     ToolDefinition {
-        name: DELEGATION_TOOL.into(),
+        name: SUBAGENT_TOOL.into(),
         description: DESCRIPTION.into(),
         parameters: json!({"type": "object", "properties": properties, "required": ["action"]}),
     }
 }
 
 const ACTIONS: [(&str, &[&str]); 10] = [
-    ("agents", &[]),
+    ("agents", &["query", "offset"]),
     ("list", &["statuses", "collected"]),
     ("spawn", &["spawns"]),
     ("resume", &["resumes"]),
@@ -69,7 +70,10 @@ const ACTIONS: [(&str, &[&str]); 10] = [
 /// A call. An item that cannot be read fails alone.
 #[derive(Debug, PartialEq)]
 pub enum Call {
-    Agents,
+    Agents {
+        query: String,
+        offset: usize,
+    },
     List {
         statuses: Vec<Status>,
         collected: Option<bool>,
@@ -116,7 +120,10 @@ pub fn parse(arguments: Value, max_items: usize) -> Result<(&'static str, Call)>
         ))),
     };
     let call = match action {
-        "agents" => Call::Agents,
+        "agents" => Call::Agents {
+            query: fields.text("query")?.unwrap_or_default(),
+            offset: fields.number("offset")?.unwrap_or(0) as usize,
+        },
         "spawn" => Call::Spawn(batch("spawns")?.map(task).collect()),
         "resume" => Call::Resume(
             batch("resumes")?

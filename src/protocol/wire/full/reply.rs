@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::protocol::{
-    Agent, Error, Hint, Info, Inspection, Party, Reason, Report, Status, SubagentId,
+    Agent, Error, Hint, Info, Inspection, Party, Reason, Report, Status, SubagentId, catalogue,
     wire::{Target, next_offset, page, present, result_page, undelivered, unless_empty},
 };
 
@@ -17,6 +17,9 @@ pub struct Reply {
     pub results: Vec<Item>,
     #[serde(skip_serializing_if = "Not::not")]
     pub timed_out: bool,
+    /// Where the list of agents goes on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_offset: Option<usize>,
 }
 
 #[derive(Serialize)]
@@ -84,10 +87,30 @@ fn good_with(info: &Info, more: Map<String, Value>) -> Item {
     item
 }
 
-pub fn agent(agent: &Agent) -> Item {
+/// One page of the agents whose name or description has every word of `query`, and the offset of
+/// the next page if there is one.
+pub fn agents(all: &[Arc<Agent>], query: &str, offset: usize) -> (Vec<Item>, Option<usize>) {
+    let query = query.to_lowercase();
+    let matches = all.iter().filter(|agent| {
+        let text = format!("{} {}", agent.name, agent.description).to_lowercase();
+        query.split_whitespace().all(|word| text.contains(word))
+    });
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    for (index, item) in matches.enumerate().skip(offset) {
+        let item = agent(item);
+        bytes += json!(item).to_string().len() + 1;
+        if bytes > catalogue::MAX_BYTES && !page.is_empty() {
+            return (page, Some(index));
+        }
+        page.push(item);
+    }
+    (page, None)
+}
+
+fn agent(agent: &Agent) -> Item {
     let mut more = present([
         ("name", json!(agent.name)),
-        ("description", json!(agent.description)),
+        ("description", catalogue::description(agent).into()),
         ("source", json!(agent.source)),
         ("tools", json!(agent.tools)),
         ("skills", json!(agent.skills)),

@@ -1,0 +1,84 @@
+//! The delegation tools, for a model in the host's own agent loop.
+
+use serde_json::{Value, json};
+
+use super::Session;
+use crate::{
+    actors::{Audience, Delegation},
+    protocol::{Code, Result, ToolDefinition, catalogue, text},
+};
+
+/// Delegation tools of one session, as [`Session::offer`] gives them to one model.
+///
+/// ```
+/// # async fn example(session: subagent::Session) -> subagent::Result<()> {
+/// use subagent::Delegation;
+///
+/// let offer = session.offer([Delegation::Delegate]);
+/// let definitions = offer.definitions().await; // Send these with each request.
+///
+/// let arguments = serde_json::json!({"agent": "scout", "prompt": "List the TODOs."});
+/// match offer.call("delegate", arguments).await {
+///     Ok(reply) => println!("the tool's result: {}", reply.as_str().unwrap_or_default()),
+///     Err(error) => println!("the tool's error: {error}"),
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Offer {
+    pub(super) session: Session,
+    pub(super) tools: Vec<Delegation>,
+    pub(super) max_bytes: Option<usize>,
+}
+
+impl Offer {
+    /// Cuts each reply to about this size. What is cut says where the rest is.
+    pub fn max_bytes(mut self, max_bytes: usize) -> Self {
+        self.max_bytes = Some(max_bytes);
+        self
+    }
+
+    /// What to tell the model about the tools. The first one that takes an agent's name lists the
+    /// session's agents, within 8 KB. Keep the result for a conversation, so that its cached prefix
+    /// holds when an agent file changes.
+    pub async fn definitions(&self) -> Vec<ToolDefinition> {
+        let mut definitions = Vec::from_iter(self.tools.iter().map(|tool| tool.definition()));
+        if let Some(first) = (self.tools.iter()).position(|tool| *tool != Delegation::PiSubagent) {
+            let agents = catalogue::describe(&self.session.agents().await);
+            definitions[first].description += &format!("\n\n{agents}");
+        }
+        definitions
+    }
+
+    /// Runs the model's call of the tool `name`. The reply of `delegate` is a string, and that of
+    /// the others is JSON to pass on as text.
+    ///
+    /// Dropping the future of a `delegate` call cancels its subagent, unless the model has
+    /// `subagent` too and so can still reach that.
+    ///
+    /// # Errors
+    /// Each is the call's result, for the model to read: a refusal, or
+    /// [`Code::NotCompleted`] if the subagent of a `delegate` call ended in any other way.
+    pub async fn call(&self, name: &str, arguments: Value) -> Result<Value> {
+        let Some(&tool) = self.tools.iter().find(|tool| tool.name() == name) else {
+            let tools = text::some_of(self.tools.iter().map(|tool| tool.name()));
+            let name = text::head(name, 80);
+            return Err(
+                Code::InvalidRequest.with(format!("there is no tool {name:?}; the tools: {tools}"))
+            );
+        };
+        let mut audience = Audience::new(self.tools.contains(&Delegation::Subagent));
+        audience.max_bytes = self.max_bytes.unwrap_or(audience.max_bytes);
+        let mut reply = json!(
+            self.session
+                .client
+                .delegate(tool, arguments, audience)
+                .await?
+        );
+        if let Some(max_bytes) = self.max_bytes.filter(|_| !reply.is_string()) {
+            Delegation::fit(&mut reply, max_bytes);
+        }
+        Ok(reply)
+    }
+}

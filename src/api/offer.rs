@@ -1,5 +1,7 @@
 //! The delegation tools, for a model in the host's own agent loop.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::Session;
@@ -30,12 +32,20 @@ pub struct Offer {
     pub(super) session: Session,
     pub(super) tools: Vec<Delegation>,
     pub(super) max_bytes: Option<usize>,
+    pub(super) max_wait: Option<Duration>,
 }
 
 impl Offer {
     /// Cuts each reply to about this size. What is cut says where the rest is.
     pub fn max_bytes(mut self, max_bytes: usize) -> Self {
         self.max_bytes = Some(max_bytes);
+        self
+    }
+
+    /// Ends each wait after this long, for a client that gives up on slow calls. The model is told
+    /// to call again, which goes on waiting for the same subagents.
+    pub fn max_wait(mut self, max_wait: Duration) -> Self {
+        self.max_wait = Some(max_wait);
         self
     }
 
@@ -55,12 +65,13 @@ impl Offer {
     /// the others is JSON to pass on as text.
     ///
     /// Dropping the future of a `delegate` call cancels its subagent, unless the model has
-    /// `subagent` too and so can still reach that.
+    /// `subagent` too and so can still reach that. If a call with the same arguments has left a
+    /// subagent that nobody collected, as after a crash, this one takes that up.
     ///
     /// # Errors
     /// Each is the call's result, for the model to read: a refusal, or
     /// [`Code::NotCompleted`] if the subagent of a `delegate` call ended in any other way.
-    pub async fn call(&self, name: &str, arguments: Value) -> Result<Value> {
+    pub async fn call(&self, name: &str, mut arguments: Value) -> Result<Value> {
         let Some(&tool) = self.tools.iter().find(|tool| tool.name() == name) else {
             let tools = text::some_of(self.tools.iter().map(|tool| tool.name()));
             let name = text::head(name, 80);
@@ -69,6 +80,9 @@ impl Offer {
             );
         };
         let mut audience = Audience::new(self.tools.contains(&Delegation::Subagent));
+        audience.max_wait = self.max_wait;
+        self.max_wait
+            .inspect(|limit| tool.cap_wait(&mut arguments, *limit));
         audience.max_bytes = self.max_bytes.unwrap_or(audience.max_bytes);
         let mut reply = json!(
             self.session

@@ -70,7 +70,7 @@ impl Session {
 
     /// Spawns, joins and removes, so that a session can serve any number of tasks.
     ///
-    /// In a full session it waits for the place of another `run`, if one is at work.
+    /// In a full session it waits for the place of a `run` that was dropped, if one is at work.
     ///
     /// If the future is dropped, the subagent goes on, and stays on record until it has ended and
     /// another needs the place. Give the task a
@@ -165,6 +165,7 @@ impl Session {
             session: self.clone(),
             tools: tools.into_iter().collect(),
             max_bytes: None,
+            max_wait: None,
         }
     }
 

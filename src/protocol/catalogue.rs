@@ -8,10 +8,11 @@ use super::{Agent, Message, Source, Transcript, text};
 pub const MAX_BYTES: usize = 8000;
 /// The most of one description that is ever shown.
 const DESCRIPTION_BYTES: usize = 1000;
-/// A shorter start of a description says nothing, and is left out.
-const LEAST_DESCRIPTION_BYTES: usize = 12;
-/// What a line takes besides its name and description, and the end of the list besides its lines.
-const LINE_BYTES: usize = "- : …\n".len();
+/// A shorter start of a description says little, so the later agents go without one instead.
+const LEAST_DESCRIPTION_BYTES: usize = 40;
+/// What a line takes besides its name, a description besides its text, and the end of the list.
+const LINE_BYTES: usize = "- \n".len();
+const FRAME_BYTES: usize = ": …".len();
 const ENDING_BYTES: usize = 40;
 
 const HEADING: &str = "# Agents that you can delegate to\n";
@@ -23,8 +24,10 @@ pub fn describe(agents: &[Arc<Agent>]) -> String {
     // The built-in agents suit most tasks, so no number of others crowds out their descriptions.
     let built_in = named.partition_point(|agent| agent.source == Source::Builtin);
     let mut shares = Vec::from_iter(descriptions.iter().map(String::len));
-    let others = shares.split_off(built_in);
-    shares.extend(text::shares(&others, room));
+    let mut others = shares.split_off(built_in);
+    others.truncate(room / (LEAST_DESCRIPTION_BYTES + FRAME_BYTES));
+    shares.extend(text::shares(&others, room - others.len() * FRAME_BYTES));
+    shares.resize(named.len(), 0);
 
     let mut list = String::from(HEADING);
     for ((agent, description), share) in named.iter().zip(&descriptions).zip(shares) {
@@ -32,7 +35,7 @@ pub fn describe(agents: &[Arc<Agent>]) -> String {
             whole if whole.len() == description.len() => {
                 writeln!(list, "- {}: {whole}", agent.name)
             }
-            start if start.len() < LEAST_DESCRIPTION_BYTES => writeln!(list, "- {}", agent.name),
+            "" => writeln!(list, "- {}", agent.name),
             start => writeln!(list, "- {}: {start}…", agent.name),
         };
     }
@@ -68,7 +71,8 @@ fn that_fit(agents: &[Arc<Agent>], each: usize) -> (Vec<&Agent>, usize) {
     agents.sort_by_key(|agent| nearest_first.iter().position(|it| *it == agent.source));
     let mut room = MAX_BYTES - HEADING.len() - ENDING_BYTES;
     agents.retain(|agent| {
-        let whole = (agent.source == Source::Builtin).then_some(agent.description.len());
+        let whole =
+            (agent.source == Source::Builtin).then_some(agent.description.len() + FRAME_BYTES);
         let left = room.checked_sub(agent.name.len() + each + whole.unwrap_or(0));
         room = left.unwrap_or(room);
         left.is_some()

@@ -1,6 +1,10 @@
 //! What a spawn asks for, and what it gets.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -78,6 +82,14 @@ impl Task {
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = Some(label.into());
         self
+    }
+
+    /// Stands for what it asks for, apart from its label and limits. Archives hold it, so the way
+    /// in which it is made must not change.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let cwd = self.cwd.as_deref().map(Path::to_string_lossy);
+        let asked = serde_json::json!([self.agent, self.prompt.trim(), cwd]);
+        xxhash_rust::xxh3::xxh3_64(asked.to_string().as_bytes())
     }
 
     /// Labels it with the start of its prompt, for a tool that takes no label.

@@ -257,6 +257,7 @@ async fn the_first_request_lists_the_agents_within_8_kb_however_many_there_are()
     for (agents, listed) in [
         (2, "- specialist-number-1: Knows topic1. - fake"),
         (200, "- specialist-number-199"),
+        (200, "- specialist-number-1: Knows topic1."),
         (5000, "more."),
     ] {
         let rig = Rig::with(many(agents)).await;
@@ -355,4 +356,61 @@ async fn a_new_agent_is_announced_once_and_leaves_the_cached_prefix_alone() {
         assert!(requests[2].messages.starts_with(&requests[0].messages));
         assert_eq!(count(&rig.heard(id), "- critic: Finds fault"), 1);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steer_ends_the_wait_for_a_place_too_and_starts_nothing_more() {
+    let rig = rig(|limits| limits.max_conversations = 2).await;
+    let calls = Step::delegate(vec![("scout", script([slowly("late", 100)])); 3]);
+    let top = rig.spawn(parent("both", calls)).await.unwrap();
+    settle().await;
+    top.steer("stop").await.unwrap();
+    settle().await;
+    let replies = rig.replies(top.id());
+    assert_says(&replies[0], "sub-2 goes on");
+    assert_says(&replies[2], "not started");
+    assert_eq!(rig.tree().await.unwrap().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outside_call_that_is_repeated_takes_up_its_child_but_two_at_once_do_not_share_one() {
+    let rig = rig(|_| ()).await;
+    let offer = rig.offer([Delegation::Delegate]);
+    let arguments = json!({"agent": "scout", "prompt": script([slowly("late", 25)])});
+    let impatient = offer.clone().max_wait(10 * SECOND);
+    for _ in 0..2 {
+        let error = impatient
+            .call("delegate", arguments.clone())
+            .await
+            .unwrap_err();
+        assert_says(error, "call `delegate` again");
+    }
+    let call = || offer.call("delegate", arguments.clone());
+    assert_eq!(
+        tokio::join!(call(), call()),
+        (Ok("late".into()), Ok("late".into()))
+    );
+    assert_eq!(rig.tree().await.unwrap().len(), 2);
+    call().await.unwrap();
+    assert_eq!(rig.tree().await.unwrap().len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spawn_that_is_refused_all_the_same_removes_nothing() {
+    let rig = rig(|_| ()).await;
+    rig.call(
+        Delegation::Delegate,
+        json!({"agent": "scout", "prompt": "x"}),
+    )
+    .await
+    .unwrap();
+    for _ in 0..32 {
+        rig.finish([]).await;
+    }
+    let spawn = rig.call(
+        Delegation::PiSubagent,
+        json!({"action": "spawn", "task": "x"}),
+    );
+    assert_eq!(code(spawn.await), Code::Capacity);
+    assert_eq!(rig.tree().await.unwrap().len(), 33);
 }

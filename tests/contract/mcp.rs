@@ -261,3 +261,26 @@ async fn delegate_answers_in_plain_text_and_names_the_child_only_beside_subagent
         assert_says(text, "of 30000 bytes");
     }
 }
+
+#[tokio::test]
+async fn a_delegate_call_that_its_client_leaves_is_taken_up_by_the_next() {
+    let world = World::new().await;
+    let arguments = json!({"agent": "scout", "prompt": script([Step::text("42").when("go")])});
+    let call = json!({"name": "delegate", "arguments": arguments, "_meta": {"progressToken": 1}});
+    let mut first = connect(&world, &["--tool", "delegate", "--session", "s"]).await;
+    first.send("tools/call", call.clone()).await;
+    eventually(world.model.until(|log| log.open == 1)).await;
+    first.finish().await;
+
+    world.model.open("go");
+    let mut next = connect(
+        &world,
+        &["--tool", "delegate", "--session", "s", "--continue"],
+    )
+    .await;
+    assert_eq!(
+        next.call("tools/call", call).await["content"][0]["text"],
+        "42"
+    );
+    assert!(!world.storage.join("s/sub-2").exists());
+}

@@ -102,17 +102,17 @@ async fn successes(depth: usize, tasks: &[(&str, &str, &str)]) -> usize {
 async fn the_main_agent_delegates_to_a_child_that_reads_a_file() {
     let tasks = [
         (
-            "Send a scout to open memo.txt and bring back the secret word.",
+            "Dispatch a scout to memo.txt; I want to know the secret word.",
             "memo.txt",
             "walnut",
         ),
         (
-            "What is the secret word in plan.md? Delegate this to a scout.",
+            "Which secret word is written in plan.md? Put a scout on it.",
             "plan.md",
             "lantern",
         ),
         (
-            "Use a subagent to check what the secret word in data.txt is.",
+            "Let a subagent look inside data.txt and tell me the secret word.",
             "data.txt",
             "harbor",
         ),

@@ -1,7 +1,7 @@
 //! Beginning generations: the slow work of planning, and of reading a history, comes before the
 //! one step in which the session accepts.
 
-use std::{future::pending, io::ErrorKind, sync::Arc};
+use std::{io::ErrorKind, pin::pin, sync::Arc, time::Duration};
 
 use tokio::sync::oneshot;
 
@@ -103,15 +103,20 @@ impl Client {
             Ok(())
         });
         asked.await?;
-        let joining = joining.await.map_err(|_| self.session.closed())??;
-        let steered = async {
-            match how.ends_at_steer {
-                true => self.steered().await,
-                false => pending().await,
-            }
-            false
+        let mut time_is_up = pin!(tokio::time::sleep(how.max_wait.unwrap_or(Duration::MAX)));
+        let joining = tokio::select! {
+            biased;
+            joining = joining => joining.map_err(|_| self.session.closed())??,
+            () = &mut time_is_up => return Err(Code::Busy.with("the session is full: try again")),
         };
-        Ok(joining.until(steered).await?.seen)
+        let give_up = async {
+            tokio::select! {
+                biased;
+                () = time_is_up => true,
+                () = self.steered(), if how.ends_at_steer => false,
+            }
+        };
+        Ok(joining.until(give_up).await?.seen)
     }
 
     pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {

@@ -1,5 +1,7 @@
 //! The `delegate` tool: a spawn and a join in one call.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use crate::{
@@ -14,13 +16,20 @@ pub struct Audience {
     /// It has the `subagent` tool, and so can join, cancel or resume a child by its id.
     pub manages_children: bool,
     pub max_bytes: usize,
+    pub max_wait: Option<Duration>,
 }
 
 impl Audience {
     pub fn new(manages_children: bool) -> Self {
         Self {
             manages_children,
-            max_bytes: wire::REPLY_BYTES,
+            // A caller without `subagent` could not read on.
+            max_bytes: if manages_children {
+                wire::REPLY_BYTES
+            } else {
+                usize::MAX
+            },
+            max_wait: None,
         }
     }
 }
@@ -34,18 +43,27 @@ impl Client {
         Audience {
             manages_children,
             max_bytes,
+            max_wait,
         }: Audience,
     ) -> Result<String> {
         let mut task = wire::delegate::parse(arguments)?;
-        let call = cx.map_or_else(|| uuid::Uuid::now_v7().to_string(), ToolContext::call_id);
+        // A call from outside has no id, and is known again by what it asks for.
+        let call = cx.map_or_else(
+            || format!("{:016x}", task.fingerprint()),
+            ToolContext::call_id,
+        );
         task.awaited = Some(Awaited::Delegate(call.into()));
         let how = Awaiting {
-            again: cx.is_some_and(ToolContext::is_resumed),
+            again: cx.is_none_or(ToolContext::is_resumed),
+            max_wait,
             ends_at_steer: manages_children,
             cancels_if_abandoned: cx.is_none() && !manages_children,
         };
         let seen = self.spawn_and_wait(task, how).await?;
         let child = self.collect(seen, |_| vec![max_bytes]).await?.remove(0)?;
+        if cx.is_none() && !child.status.has_ended() {
+            return Err(wire::delegate::call_again(&child, manages_children));
+        }
         wire::delegate::reply(&child, manages_children, max_bytes)
     }
 }

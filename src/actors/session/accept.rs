@@ -218,7 +218,8 @@ impl State {
         if let Some(system) = system {
             self.append(id, Entry::System(system), false);
         }
-        let writes = setup.has_tool("write") || setup.has_tool("bash");
+        // The main agent's files are the user's, and belong in the workspace.
+        let writes = id != SubagentId::MAIN && (setup.has_tool("write") || setup.has_tool("bash"));
         let storage = self.me.env.storage().filter(|_| writes);
         notes.extend(storage.map(|storage| notes::artifacts(&run::artifacts(storage, &job.run))));
         if let Some(prompt) = prompt {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::Arc,
+    time::Duration,
 };
 
 use tokio::sync::oneshot;
@@ -10,7 +11,7 @@ use tokio::sync::oneshot;
 use super::{Joining, State, Work, active::Wait};
 use crate::{
     actors::job::Job,
-    protocol::{Access, Caller, Result, SubagentId, Task, WaitFor},
+    protocol::{Access, Awaited, Caller, Code, Record, Result, SubagentId, Task, WaitFor},
 };
 
 pub struct AwaitedSpawn {
@@ -25,7 +26,8 @@ pub struct AwaitedSpawn {
 
 #[derive(Clone, Copy, Default)]
 pub struct Awaiting {
-    /// The call was cut off before, so its child may exist already.
+    pub max_wait: Option<Duration>,
+    /// The call may have been made before, so its child may exist already.
     pub again: bool,
     /// A steering message for the caller ends the wait.
     pub ends_at_steer: bool,
@@ -49,7 +51,24 @@ impl State {
         if queue.len() == queue.capacity() {
             queue.retain(|spawn| !spawn.reply.is_closed());
         }
+        let parent = spawn.caller.id;
         queue.push_back(spawn);
+        self.refuse_queued_if_steered(parent);
+    }
+
+    /// A steering message ends the wait for room as it does the wait for a child.
+    pub(super) fn refuse_queued_if_steered(&mut self, parent: SubagentId) {
+        let is_steered = (self.tree.get(parent)).is_some_and(|it| !it.latest.steers.is_empty());
+        let Some(queue) = self.room_queues.0.get_mut(&parent).filter(|_| is_steered) else {
+            return;
+        };
+        let ends = |spawn: &AwaitedSpawn| spawn.within.is_some() && spawn.how.ends_at_steer;
+        let refused: VecDeque<_>;
+        (refused, *queue) = queue.drain(..).partition(ends);
+        for spawn in refused {
+            let why = "not started: a message for you came while it waited for a place";
+            let _ = spawn.reply.send(Err(Code::Busy.with(why)));
+        }
     }
 
     /// A child of `parent` has ended, so its spawns may no longer have to wait.
@@ -67,16 +86,42 @@ impl State {
         }
     }
 
+    /// Whether the session is full, and a sibling at work will free a place. For a `run` that must
+    /// be one which nobody waits for, since its caller may be a tool of any other.
     fn must_wait_for_room(&self, spawn: &AwaitedSpawn) -> bool {
-        self.tree.must_wait_for_room(spawn.caller.id, &self.limits)
+        let is_run = spawn.task.awaited == Some(Awaited::Run);
+        let will_free = |sibling: &Arc<Record>| !is_run || !self.is_joined(sibling.id);
+        self.tree.make_room(self.limits.max_conversations).is_err()
+            && self.tree.awaited_children(spawn.caller.id).any(will_free)
             && spawn.work.is_ok()
             && self.existing(spawn).is_none()
     }
 
+    fn is_joined(&self, id: SubagentId) -> bool {
+        self.active
+            .get(&id)
+            .is_some_and(|it| !it.joiners.is_empty())
+    }
+
     /// The subagent that an earlier attempt at this spawn has started.
     fn existing(&self, spawn: &AwaitedSpawn) -> Option<SubagentId> {
+        // Calls from outside that ask for the same thing share an id, but not a child.
+        let is_left = |child: &&Arc<Record>| {
+            let latest = &child.latest;
+            let is_over = latest.is_cut_off()
+                || child.is_disposable()
+                || !latest.goes_on() && !latest.has_ended();
+            spawn.within.is_some() || !is_over && !self.is_joined(child.id)
+        };
         let call = spawn.task.awaited.as_ref().filter(|_| spawn.how.again);
-        let by_call = call.and_then(|call| self.tree.awaited_by(spawn.caller.id, call));
+        let by_call = call.and_then(|call| {
+            Some(
+                self.tree
+                    .awaited_by(spawn.caller.id, call)
+                    .find(is_left)?
+                    .id,
+            )
+        });
         by_call.or_else(|| self.tree.keyed(spawn.task.key.as_deref()?))
     }
 

@@ -239,6 +239,7 @@ impl State {
                     .get(id)
                     .map_or(0, |record| record.latest.live.steers_accepted);
                 active.send(Message::Steer(steers));
+                self.refuse_queued_if_steered(id);
             }
             EventKind::Working | EventKind::Waiting => self.watch_deadline(id),
             EventKind::Ending { .. } => self.begin_stop(id),

@@ -7,7 +7,6 @@ mod demo;
 mod host;
 mod logging;
 mod mcp;
-mod parked;
 mod rpc;
 mod run;
 mod setup;

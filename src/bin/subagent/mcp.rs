@@ -1,7 +1,14 @@
 //! `subagent mcp`: the delegation tools, for any MCP client.
 
-use std::{convert::Infallible, future::ready, pin::pin, process::ExitCode, time::Duration};
+use std::{
+    convert::Infallible,
+    future::{pending, ready},
+    pin::pin,
+    process::ExitCode,
+    time::Duration,
+};
 
+use anyhow::anyhow;
 use futures::{StreamExt, sink};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,
@@ -13,13 +20,12 @@ use rmcp::{
     service::RequestContext,
 };
 use serde_json::{Value, json};
-use subagent::{Code, Delegation, Offer, Session};
+use subagent::{Delegation, Offer, Session};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     cli::{self, Common},
     host::Host,
-    parked::Parked,
     setup::DefaultGrant,
     signals::Signals,
     stdio::{self, Line, Output},
@@ -33,14 +39,11 @@ const MAX_NOTICES: usize = 20;
 /// Clients give up on a call that shows no progress for 60 seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(50);
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
-const CALL_AGAIN: &str = "The agent is still at work. To go on waiting for it, call `delegate` \
-    again with exactly the same arguments; that starts nothing new.";
 
 struct Server {
     session: Session,
     tools: Vec<Delegation>,
     offer: Offer,
-    parked: Parked<subagent::Result<Value>>,
 }
 
 pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCode> {
@@ -55,8 +58,12 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
     let (refusals, reading) = (output.clone(), end_of_input.clone().drop_guard());
     let requests = stdio::lines().take_while(|line| ready(line.is_ok()));
     let requests = requests.filter_map(move |line| read(line.ok(), refusals.clone()));
-    let requests =
-        requests.chain(futures::stream::once(async { drop(reading) }).filter_map(|()| ready(None)));
+    // The stream never ends, or rmcp would drop the calls in progress as if they were cancelled.
+    let after_the_last = futures::stream::once(async {
+        drop(reading);
+        pending().await
+    });
+    let requests = requests.chain(after_the_last);
     let replies = sink::unfold(output, |output, reply: ServerJsonRpcMessage| async move {
         output.send(&reply).await;
         Ok::<_, Infallible>(output)
@@ -66,18 +73,13 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         session: host.session.clone(),
         offer: host.session.offer(tools.clone()).max_bytes(MAX_REPLY_BYTES),
         tools,
-        parked: Parked::default(),
     };
-    let served = async {
-        match server.serve((Box::pin(replies), Box::pin(requests))).await {
-            Ok(running) => drop(running.waiting().await),
-            Err(error) if !end_of_input.is_cancelled() => {
-                anyhow::bail!("the MCP handshake failed: {error}")
-            }
-            Err(_) => {}
-        }
+    let mut served = Box::pin(async {
+        let running = server.serve((Box::pin(replies), Box::pin(requests))).await;
+        let running = running.map_err(|error| anyhow!("the MCP handshake failed: {error}"))?;
+        drop(running.waiting().await);
         Ok(ExitCode::SUCCESS)
-    };
+    });
     // A client that has left no longer waits for its join, so the work must not go on spending.
     let abandoned = async {
         end_of_input.cancelled().await;
@@ -85,11 +87,12 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         Ok(ExitCode::SUCCESS)
     };
     let code = tokio::select! {
-        code = served => code,
+        code = &mut served => code,
         code = abandoned => code,
         code = signals.next() => Ok(code),
     };
     host.supervisor.shutdown().await;
+    drop(served);
     let _ = tokio::time::timeout(stdio::LAST_CALLS, written).await;
     code
 }
@@ -125,18 +128,12 @@ impl Server {
     async fn call(
         &self,
         tool: Delegation,
-        mut arguments: Value,
+        arguments: Value,
         context: &RequestContext<RoleServer>,
     ) -> subagent::Result<Value> {
         let Some(token) = context.meta.get_progress_token() else {
-            if tool == Delegation::Delegate {
-                let (offer, same) = (self.offer.clone(), arguments.clone());
-                let call = async move { offer.call(tool.name(), same).await };
-                let ended = self.parked.wait(arguments, call, LONGEST_SILENCE).await;
-                return ended.unwrap_or_else(|| Err(Code::Active.with(CALL_AGAIN)));
-            }
-            tool.cap_wait(&mut arguments, LONGEST_SILENCE);
-            return self.offer.call(tool.name(), arguments).await;
+            let offer = self.offer.clone().max_wait(LONGEST_SILENCE);
+            return offer.call(tool.name(), arguments).await;
         };
         let (mut call, mut beats) = (pin!(self.offer.call(tool.name(), arguments)), 0.0);
         loop {

@@ -1,13 +1,13 @@
 //! Decisions about what callers ask for.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use uuid::Uuid;
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
     Awaited, Caller, Code, CompletionNotify, EventKind, Limits, Notice, NoticeKind, Party, Reason,
-    Result, RunId, SessionId, Setup, Start, SubagentId, check_prompt,
+    Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId, check_prompt,
     text::{head, some_of},
 };
 
@@ -116,19 +116,39 @@ impl Tree {
         self.records().filter(|record| record.latest.is_cut_off())
     }
 
-    /// The child that this call of `parent` has started, if it has.
-    pub fn awaited_by(&self, parent: SubagentId, call: &Awaited) -> Option<SubagentId> {
-        let mut children = self.children(parent);
-        let child = children.find(|child| child.latest.awaited.as_ref() == Some(call));
-        child.map(|child| child.id)
+    /// The children of `parent` that this call has started.
+    pub fn awaited_by(
+        &self,
+        parent: SubagentId,
+        call: &Awaited,
+    ) -> impl Iterator<Item = &Arc<Record>> {
+        (self.children(parent)).filter(move |child| child.latest.awaited.as_ref() == Some(call))
     }
 
-    /// Whether a `run` or `delegate` call of `parent` should wait before it spawns: the session is
-    /// full, and one of its other such calls will free a place. Those need nothing of this call,
-    /// so the wait cannot deadlock.
-    pub fn must_wait_for_room(&self, parent: SubagentId, limits: &Limits) -> bool {
-        self.len().saturating_sub(self.disposable.len()) >= limits.max_conversations
-            && self.awaited.under(parent).next().is_some()
+    /// The active children of `parent` that a `run` or `delegate` call has started.
+    pub fn awaited_children(&self, parent: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
+        self.awaited
+            .under(parent)
+            .map(|child| &self.records[&child])
+    }
+
+    /// The oldest records whose removal leaves room for one more under `max_records`, or as an
+    /// error all that may be removed, if those are too few.
+    pub fn make_room(&self, max_records: usize) -> Result<Vec<SubagentId>, Vec<SubagentId>> {
+        let (mut oldest, mut going) = (Vec::new(), BTreeSet::new());
+        let mut disposable = self.disposable.iter();
+        while self.len() - going.len() >= max_records {
+            let Some(&id) = disposable.next() else {
+                return Err(oldest);
+            };
+            let subtree = || self.get(id).into_iter().chain(self.descendants(id));
+            // Only its record says where the changes in a worktree are.
+            if !going.contains(&id) && subtree().all(|record| record.worktree.is_none()) {
+                oldest.push(id);
+                going.extend(subtree().map(|record| record.id));
+            }
+        }
+        Ok(oldest)
     }
 
     /// Refuses a caller whose own generation is ending or over, and gives the payer of its work.
@@ -167,7 +187,7 @@ impl Rules<'_> {
     /// Gives the new id, and the records that were removed to make room.
     ///
     /// A `delegate` call is never refused for lack of room, since its caller may have no way to
-    /// make any. With [`Tree::must_wait_for_room`], each parent is at most one over the limit.
+    /// make any.
     pub fn spawn(
         &mut self,
         caller: Caller,
@@ -179,18 +199,14 @@ impl Rules<'_> {
         check_prompt("prompt", new.first.prompt)?;
         let max_depth = self.limits.max_depth;
         if self.tree.lineage(caller.id).count() >= max_depth {
-            let message =
-                format!("the tree may be {max_depth} deep, and you are: do this yourself");
+            let message = format!(
+                "the tree may be {max_depth} deep, and you are at its lowest level: do this yourself"
+            );
             return Err(Code::Depth.with(message));
         }
         let max_records = self.limits.max_conversations.min(new.max_records);
-        let mut removed = Vec::new();
-        while self.tree.len() >= max_records
-            && let Some(&oldest) = self.tree.disposable.first()
-        {
-            removed.extend(self.remove_subtree(oldest));
-        }
-        if self.tree.len() >= max_records && !matches!(new.awaited, Some(Awaited::Delegate(_))) {
+        let room = self.tree.make_room(max_records);
+        if room.is_err() && !matches!(new.awaited, Some(Awaited::Delegate(_))) {
             let ended = self
                 .tree
                 .children(caller.id)
@@ -201,6 +217,11 @@ impl Rules<'_> {
                 some_of(ended.map(|record| record.id))
             )));
         }
+        let disposed = room.unwrap_or_else(|too_few| too_few);
+        let removed = disposed
+            .into_iter()
+            .flat_map(|id| self.remove_subtree(id))
+            .collect();
         let mut start = new.first.start(id, caller.party, payer);
         start.awaited = new.awaited;
         let spawned = EventKind::Spawned {
@@ -228,7 +249,15 @@ impl Rules<'_> {
         let start = next.start(MAIN, Party::User, MAIN);
         match self.tree.get(MAIN).map(|main| main.latest.has_ended()) {
             Some(false) => return Err(Code::Active.with("the main agent is at work: steer it")),
-            Some(true) => self.next_generation(MAIN, false, start),
+            Some(true) => {
+                // Children that were continued without it would work on for nobody.
+                if !start.setup.has_tool(SUBAGENT_TOOL) {
+                    for child in Vec::from_iter(self.tree.dependents(MAIN).map(|it| it.id)) {
+                        self.end(child, Reason::ParentEnded.because("main has moved on"));
+                    }
+                }
+                self.next_generation(MAIN, false, start);
+            }
             None => {
                 let spawned = EventKind::Spawned {
                     parent: MAIN,

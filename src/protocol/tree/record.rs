@@ -250,8 +250,7 @@ impl Record {
         reasons.any(|reason| !matches!(reason, Some(Reason::Startup | Reason::Interrupted)))
     }
 
-    /// Whether it may be removed to make room: the call that awaited it is over, and it has left
-    /// no changes in a worktree.
+    /// Whether it may be removed to make room: the call that awaited it is over.
     pub fn is_disposable(&self) -> bool {
         let latest = &self.latest;
         let is_done_with = match latest.awaited {
@@ -262,7 +261,7 @@ impl Record {
                     || latest.status() == Status::Cancelled
             }
         };
-        is_done_with && latest.has_ended() && !latest.is_cut_off() && self.worktree.is_none()
+        is_done_with && latest.has_ended() && !latest.is_cut_off()
     }
 
     /// Whether its model has the `subagent` tool. One without could do nothing about a notice or

@@ -5,7 +5,9 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::fields::Fields;
-use crate::protocol::{Code, DELEGATE_TOOL, Report, Result, Status, Task, ToolDefinition, text};
+use crate::protocol::{
+    Code, DELEGATE_TOOL, Error, Report, Result, Status, Task, ToolDefinition, text,
+};
 
 const DESCRIPTION: &str = "Have an agent do a task, and get its answer. It sees only your \
 prompt, so make that complete. Several calls in one reply run in parallel.";
@@ -31,6 +33,19 @@ pub fn parse(arguments: Value) -> Result<Task> {
     // A missing agent is an unknown one, whose error lists the names.
     let agent = fields.text("agent")?.unwrap_or_default();
     Ok(Task::new(agent.trim(), fields.required("prompt")?).labelled_by_prompt())
+}
+
+/// What an outside caller is told when its wait has run out.
+pub fn call_again(child: &Report, manages_children: bool) -> Error {
+    let who = if manages_children {
+        &child.id.to_string()
+    } else {
+        "The agent"
+    };
+    Code::Active.with(format!(
+        "{who} is still at work. To go on waiting for it, call `delegate` again with exactly the \
+         same arguments; that starts nothing new."
+    ))
 }
 
 /// The result of the call, in at most `max_bytes`. Only a child that completed is a success.

@@ -57,11 +57,11 @@ pub mod tools;
 pub use actors::{Action, Approval, Approvals, Delegation, Delta, Missed, Subscription, Verdict};
 pub use api::{Joined, Offer, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
 pub use protocol::{
-    Activity, Agent, BUILT_IN_TOOLS, Code, CompletionNotify, Error, Event, EventKind, Hint, Info,
-    Inspection, Limits, Message, Notice, NoticeKind, Opaque, Outcome, Part, Party, Past, Phase,
-    Place, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Saved, SessionId, Setup,
-    Snapshot, Source, Start, Status, Steering, SubagentId, Task, Thinking, Timestamp, ToolCall,
-    ToolDefinition, ToolResult, Usage, WaitFor, Worktree,
+    Activity, Agent, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Error, Event, EventKind, Hint,
+    Info, Inspection, Limits, Message, Notice, NoticeKind, Opaque, Outcome, Part, Party, Past,
+    Phase, Place, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Saved, SessionId,
+    Setup, Snapshot, Source, Start, Status, Steering, SubagentId, Task, Thinking, Timestamp,
+    ToolCall, ToolDefinition, ToolResult, Usage, WaitFor, Worktree,
 };
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
 #[doc(no_inline)]

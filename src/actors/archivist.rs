@@ -102,7 +102,9 @@ impl Backlog {
                 self.unsynced.lock().push(Arc::downgrade(&desk));
             }
             drop(desk);
-            done(written);
+            if !self.disk.is_dead() {
+                done(written);
+            }
         }
     }
 

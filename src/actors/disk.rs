@@ -4,6 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 
 use crate::protocol::{Code, Result};
 
@@ -11,13 +12,17 @@ use crate::protocol::{Code, Result};
 #[derive(Clone, Default)]
 pub struct Disk(pub Option<Arc<Mutex<Trouble>>>);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Trouble {
     /// Work runs on the async thread, where a paused clock makes its order repeatable.
     pub inline: bool,
     pub delay: Duration,
     /// How many of the next writes fail.
     pub failures: u32,
+    /// How many more writes there are before the process counts as dead.
+    pub writes_left: Option<u32>,
+    /// Fires at the write after those. From then on nothing is written or confirmed.
+    pub death: CancellationToken,
 }
 
 impl Disk {
@@ -26,7 +31,7 @@ impl Disk {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> JoinHandle<T> {
-        let Some(trouble) = self.0.as_ref().map(|trouble| *trouble.lock()) else {
+        let Some(trouble) = self.0.as_ref().map(|trouble| trouble.lock().clone()) else {
             return tokio::task::spawn_blocking(work);
         };
         tokio::spawn(async move {
@@ -53,12 +58,21 @@ impl Disk {
 
     /// To be asked before each write.
     pub fn fault(&self) -> io::Result<()> {
-        match self.0.as_ref().map(|trouble| trouble.lock()) {
-            Some(mut trouble) if trouble.failures > 0 => {
-                trouble.failures -= 1;
-                Err(io::ErrorKind::StorageFull.into())
-            }
-            _ => Ok(()),
+        let Some(mut trouble) = self.0.as_ref().map(|trouble| trouble.lock()) else {
+            return Ok(());
+        };
+        if trouble.writes_left == Some(0) {
+            trouble.death.cancel();
+        } else if trouble.failures > 0 {
+            trouble.failures -= 1;
+        } else {
+            trouble.writes_left = trouble.writes_left.map(|left| left - 1);
+            return Ok(());
         }
+        Err(io::ErrorKind::StorageFull.into())
+    }
+
+    pub fn is_dead(&self) -> bool {
+        (self.0.as_ref()).is_some_and(|trouble| trouble.lock().death.is_cancelled())
     }
 }

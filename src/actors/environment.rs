@@ -4,9 +4,10 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
+use dashmap::DashMap;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Disk, archivist::Backlog, policy::Policy, semaphore::Slots, toolbox::Toolbox};
@@ -14,10 +15,10 @@ use crate::{
     config::Config,
     models::{Cooldowns, Models},
     protocol::{
-        Agent, BUILT_IN_TOOLS, Code, Limits, RestartPolicy, Result, SessionId, Thinking, Timestamp,
-        names_tool,
+        Agent, BUILT_IN_TOOLS, Bound, Bounds, Code, Folders, Limits, OutputType, RestartPolicy,
+        Result, SessionId, Thinking, Timestamp, names_tool,
     },
-    tools::{Reach, Secrets, Values},
+    tools::{Reach, SecretSource, Values},
 };
 
 /// A supervisor's options, which each of its sessions begins with and may change.
@@ -33,7 +34,10 @@ pub struct Options {
     pub workspace: Option<PathBuf>,
     pub allowed_paths: Vec<PathBuf>,
     pub values: Values,
-    pub policy: Option<Policy>,
+    pub policies: Vec<Policy>,
+    pub lifted: Vec<Bound>,
+    /// How long a key outlives its record, unless that is the default.
+    pub key_lifetime: Option<Duration>,
     pub restart: RestartPolicy,
 }
 
@@ -53,6 +57,8 @@ pub struct Shared {
     /// The supervisor's, whose keys are hidden also from a session that has its own.
     pub models: Models,
     pub cooldowns: Cooldowns,
+    /// The Rust types that tasks have asked for, by name, so that follow-ups are held to them too.
+    pub output_types: DashMap<&'static str, OutputType>,
     pub cleanup: Notify,
     pub clock: Clock,
     /// For jitter.
@@ -91,20 +97,34 @@ pub struct Environment {
     pub shared: Arc<Shared>,
     pub options: Options,
     pub site: Site,
-    /// The granted paths other than the workspace.
-    pub allowed_paths: Vec<PathBuf>,
     pub values: Arc<Values>,
-    pub secrets: Secrets,
+    pub secrets: SecretSource,
 }
 
 /// Where a subagent works.
 #[derive(Clone)]
 pub struct Site {
     pub cwd: PathBuf,
+    /// The workspace, or its copy in a worktree. Git runs only on this folder's repository.
+    pub root: Option<Arc<Path>>,
+    /// The root, if any, and then the other granted paths.
     pub writable: Arc<[PathBuf]>,
 }
 
 impl Site {
+    pub fn new(root: Option<PathBuf>, paths: impl IntoIterator<Item = PathBuf>) -> Self {
+        Self {
+            writable: root.iter().cloned().chain(paths).collect(),
+            cwd: root.clone().unwrap_or_else(|| "/".into()),
+            root: root.map(Into::into),
+        }
+    }
+
+    /// The granted paths other than the root.
+    pub fn other_paths(&self) -> &[PathBuf] {
+        &self.writable[usize::from(self.root.is_some())..]
+    }
+
     pub fn reach(&self, readable: Vec<PathBuf>, artifacts: Option<PathBuf>) -> Reach {
         Reach {
             cwd: self.cwd.clone(),
@@ -118,7 +138,7 @@ impl Site {
     pub fn enter(&self, cwd: &Path) -> Result<Self, String> {
         Ok(Self {
             cwd: self.reach(Vec::new(), None).directory(cwd)?,
-            writable: self.writable.clone(),
+            ..self.clone()
         })
     }
 }
@@ -159,15 +179,45 @@ impl Environment {
         Ok(Self {
             id,
             shared,
-            site: Site {
-                writable: workspace.iter().chain(&allowed_paths).cloned().collect(),
-                cwd: workspace.unwrap_or_else(|| "/".into()),
-            },
-            allowed_paths,
+            site: Site::new(workspace, allowed_paths),
             values: std::mem::take(&mut options.values).into(),
             secrets: Arc::new(move || models.iter().flat_map(Models::secrets).collect()),
             options,
         })
+    }
+
+    /// What the session allows under these `limits`.
+    pub fn bounds(&self, limits: Limits) -> Bounds {
+        let folders = Folders {
+            root: self.site.root.as_deref().map(as_stored),
+            paths: self
+                .site
+                .other_paths()
+                .iter()
+                .map(|path| as_stored(path))
+                .collect(),
+        };
+        Bounds {
+            tools: self.options.toolbox.grant.clone(),
+            folders: Some(folders),
+            limits,
+        }
+    }
+
+    /// Where top-level work with this ceiling runs.
+    pub fn site_within(&self, ceiling: Option<&Bounds>) -> Site {
+        let Some(Folders { root, paths }) = ceiling.and_then(|it| it.folders.as_ref()) else {
+            return self.site.clone();
+        };
+        let real = |stored: &PathBuf| {
+            let granted = self
+                .site
+                .writable
+                .iter()
+                .find(|path| as_stored(path) == *stored);
+            granted.unwrap_or(stored).clone()
+        };
+        Site::new(root.as_ref().map(real), paths.iter().map(real))
     }
 
     /// The workspace, if there is one and the archive can name it.
@@ -182,4 +232,9 @@ impl Environment {
     pub fn storage(&self) -> Option<&Path> {
         self.shared.storage.as_deref()
     }
+}
+
+/// A path as JSON can hold it.
+fn as_stored(path: &Path) -> PathBuf {
+    path.to_string_lossy().into_owned().into()
 }

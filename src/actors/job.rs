@@ -11,7 +11,7 @@ use tracing::Span;
 use super::{Feed, environment::Site, plan::Plan, session::SessionRef, signals::Signals};
 use crate::{
     protocol::{self, Caller, Place, RunId, SubagentId},
-    tools::{Scope, Worktree},
+    tools::{Processes, Scope, Worktree},
 };
 
 pub struct Job {
@@ -32,6 +32,8 @@ pub struct Job {
     pub deltas: Feed<Delta>,
     pub site: OnceCell<Site>,
     pub scope: OnceLock<Arc<Scope>>,
+    /// Its commands, and the git that makes its worktree.
+    pub processes: Arc<Processes>,
     pub isolation: Mutex<Isolation>,
 }
 

@@ -60,7 +60,9 @@ pub use job::Delta;
 pub use policy::{Action, Approval, Approvals, Verdict};
 pub(crate) use root::{Root, RootOptions};
 pub(crate) use seats::Opened;
-pub(crate) use session::{Awaiting, Seen};
+#[cfg(feature = "testkit")]
+pub(crate) use session::GRACE;
+pub(crate) use session::{Awaiting, Begun, Seen};
 
 /// Lets a type be an actor's message, which ractor's `cluster` feature stops doing by itself.
 macro_rules! local_message {

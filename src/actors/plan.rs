@@ -7,8 +7,7 @@ use crate::{
     config::{self, Definitions},
     models::Model,
     protocol::{
-        Agent, Code, DELEGATION_TOOLS, Limits, OutputType, Result, Setup, Task, catalogue, notes,
-        text,
+        Agent, Bounds, Code, DELEGATION_TOOLS, Limits, Result, Setup, Task, catalogue, notes, text,
     },
 };
 
@@ -19,13 +18,15 @@ pub struct Plan {
     pub model: Arc<dyn Model>,
     pub skill_folders: Vec<PathBuf>,
     validator: Option<Arc<jsonschema::Validator>>,
-    output_type: OutputType,
+    /// Set for continued work, and for all that it starts.
+    pub ceiling: Option<Arc<Bounds>>,
 }
 
 impl Plan {
     /// Refuses a dollar limit that could not be kept.
     pub fn check_price(&self, limits: &Limits) -> Result<()> {
-        match (limits.max_cost_usd, self.model.info().price) {
+        let ceiling = self.ceiling.as_ref().map_or(limits, |it| &it.limits);
+        match (limits.within(ceiling, &[]).max_cost_usd, self.model.info().price) {
             (Some(_), None) => Err(Code::InvalidRequest.with(format!(
                 "runtime.maxCostUsd is set, but the price of {} is unknown: give it a `cost`, or limit tokens",
                 self.setup.model
@@ -35,7 +36,7 @@ impl Plan {
     }
 
     /// Where the answer must match a schema: bares its JSON, and says what is wrong with that.
-    pub fn check_answer(&self, answer: &mut String) -> Option<String> {
+    pub fn check_answer(&self, env: &Environment, answer: &mut String) -> Option<String> {
         let validator = self.validator.as_ref()?;
         *answer = text::unfence(answer).into();
         let value = match serde_json::from_str(answer) {
@@ -45,7 +46,13 @@ impl Plan {
         let mistakes = validator.iter_errors(&value).take(5);
         let mistakes =
             mistakes.map(|error| format!("at \"{}\": {}", error.instance_path(), error.masked()));
-        let unreadable = || Some(self.output_type.0?(answer).err()?.to_string());
+        let unreadable = || {
+            let output_type = *env
+                .shared
+                .output_types
+                .get(self.setup.output_type.as_deref()?)?;
+            Some((output_type.read)(answer).err()?.to_string())
+        };
         mistakes
             .reduce(|all, next| all + "; " + &next)
             .or_else(unreadable)
@@ -58,6 +65,7 @@ pub struct Planner<'a> {
     pub definitions: &'a Definitions,
     /// `None` at the root.
     pub parent: Option<&'a Setup>,
+    pub ceiling: Option<&'a Arc<Bounds>>,
 }
 
 impl Planner<'_> {
@@ -115,6 +123,9 @@ impl Planner<'_> {
         } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
             return Err(Code::InvalidRequest.with("a task's directory must be UTF-8"));
         }
+        if self.is_from_code(agent) {
+            self.check_names(agent)?;
+        }
         let (model, parent) = (self.model(agent, task)?, self.parent);
         let inherited = parent
             .and_then(|parent| parent.thinking)
@@ -138,23 +149,67 @@ impl Planner<'_> {
             timeout_ms: task.timeout_ms,
             max_turns: task.max_turns,
             output: task.output.as_ref().or(agent.output.as_ref()).cloned(),
+            output_type: task.output_type.map(|it| it.name.into()),
             worktree: agent.worktree,
             ..Setup::default()
         };
-        self.env.options.toolbox.cut(&agent.tools, &mut setup);
+        self.env
+            .options
+            .toolbox
+            .cut(&agent.tools, self.grant(), &mut setup);
+        if let Some(output_type) = task.output_type {
+            self.env
+                .shared
+                .output_types
+                .insert(output_type.name, output_type);
+        }
         let system = self.system(agent, &setup)?;
-        let plan = Plan {
-            output_type: task.output_type,
-            ..self.plan(setup, model)?
+        Ok((self.plan(setup, model)?, system))
+    }
+
+    fn grant(&self) -> &[String] {
+        self.ceiling
+            .map_or(&self.env.options.toolbox.grant, |it| &it.tools)
+    }
+
+    /// Files are often written for other programs, and their mistakes are reported as problems.
+    /// A mistake in the host's code is an error.
+    fn is_from_code(&self, agent: &Agent) -> bool {
+        (self.env.options.agents.get(&agent.name)).is_some_and(|own| std::ptr::eq(&**own, agent))
+    }
+
+    /// Refuses a name that stands for nothing, which would silently drop a tool or a guard.
+    fn check_names(&self, agent: &Agent) -> Result<()> {
+        let (options, own) = (&self.env.options, &agent.name);
+        if let Some(name) = options
+            .toolbox
+            .unknown(agent.tools.iter().chain(&agent.disallowed_tools))
+        {
+            let tools = options.toolbox.names();
+            let message = format!(
+                "the agent {own} names the tool {name:?}, and there is none; the tools: {tools}"
+            );
+            return Err(Code::InvalidRequest.with(message));
+        }
+        let exists = |name: &&String| {
+            options.agents.contains_key(*name) || self.definitions.agents.contains_key(*name)
         };
-        Ok((plan, system))
+        match agent.agents.iter().flatten().find(|name| !exists(name)) {
+            Some(name) => Err(Code::UnknownAgent.with(format!(
+                "the agent {own} names the agent {name:?}, and there is none"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// The plan for a follow-up: the same, within what the session has and grants now.
     pub fn next(&self, last: &Setup) -> Result<Plan> {
         let mut setup = last.clone();
         let wanted = last.tools.iter().chain(&last.withheld_tools);
-        self.env.options.toolbox.cut(wanted, &mut setup);
+        self.env
+            .options
+            .toolbox
+            .cut(wanted, self.grant(), &mut setup);
         self.plan(setup, self.env.options.models.resolve(&last.model)?)
     }
 
@@ -173,7 +228,7 @@ impl Planner<'_> {
         Ok(Plan {
             skill_folders: skills.map(|skill| skill.dir.clone()).collect(),
             validator: validator.map_err(invalid)?.map(Arc::new),
-            output_type: OutputType::default(),
+            ceiling: self.ceiling.cloned(),
             setup: setup.into(),
             model,
         })
@@ -189,8 +244,10 @@ impl Planner<'_> {
             .trim();
         let alias = self.definitions.settings.model_aliases.get(asked);
         let name = alias.map_or(asked, String::as_str);
-        // A file's plain word may be another program's alias; a spawn's is a mistake to correct.
-        let is_foreign = || task.model.is_none() && alias.is_none() && is_alias(name);
+        // A file's plain word may be another program's alias; any other is a mistake to correct.
+        let is_foreign = || {
+            task.model.is_none() && !self.is_from_code(agent) && alias.is_none() && is_alias(name)
+        };
         if name != "inherit" && !(is_foreign() && models.with_id(name).is_empty()) {
             return models.resolve(name);
         }

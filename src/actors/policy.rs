@@ -43,8 +43,24 @@ pub enum Verdict {
     Ask(String),
 }
 
-/// Asks the hook. One that panics or takes too long denies.
-pub(super) async fn judge(policy: &Policy, place: &Place, action: Action) -> Verdict {
+/// Asks each hook, and gives the strictest verdict.
+pub(super) async fn judge(policies: &[Policy], place: &Place, action: Action) -> Verdict {
+    let mut questions = Vec::new();
+    for policy in policies {
+        match ask(policy, place, action.clone()).await {
+            Verdict::Allow => {}
+            Verdict::Ask(question) => questions.push(question),
+            denial @ Verdict::Deny(_) => return denial,
+        }
+    }
+    match questions.is_empty() {
+        true => Verdict::Allow,
+        false => Verdict::Ask(questions.join(" ")),
+    }
+}
+
+/// A hook that panics or takes too long denies.
+async fn ask(policy: &Policy, place: &Place, action: Action) -> Verdict {
     let verdict = AssertUnwindSafe(async { policy(place.clone(), action).await }).catch_unwind();
     match tokio::time::timeout(PATIENCE, verdict).await {
         Ok(Ok(verdict)) => verdict,

@@ -64,6 +64,7 @@ impl Root {
             disk: root.disk,
             models: options.models.clone(),
             cooldowns: Default::default(),
+            output_types: Default::default(),
             cleanup: Default::default(),
             clock: Clock::start(),
             seed: root.seed.unwrap_or_else(|| fastrand::u64(..)),

@@ -49,9 +49,7 @@ impl Subagent {
 async fn confirm_stop(job: Arc<Job>, grace_until: Instant) {
     // Processes first, since a tool may be blocked on one. No new one starts after that.
     let gone = async {
-        if let Some(scope) = job.scope.get() {
-            scope.processes.kill().await;
-        }
+        job.processes.kill().await;
         drop(job.busy.lock().await);
     };
     let in_time = timeout_at(grace_until, gone).await.is_ok();

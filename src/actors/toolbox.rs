@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    protocol::{Code, DELEGATION_TOOLS, Result, Setup, ToolDefinition, names_tool, text},
+    protocol::{Code, DELEGATION_TOOLS, Result, Setup, ToolDefinition, names_tool, narrower, text},
     tools::{self, Tool, ToolSource},
 };
 
@@ -14,9 +14,19 @@ pub struct Offered {
     pub tool: Arc<dyn Tool>,
     /// It is one of the library's, which keep their output within limits and never block.
     pub is_own: bool,
-    /// Whether a call with these arguments only waits for children, so that it can be taken up
-    /// again after a crash.
-    pub is_wait: fn(&str) -> bool,
+    /// What a call with these arguments does.
+    pub effect: fn(&str) -> Effect,
+}
+
+/// What a tool call does, which decides what it may run beside.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Reads,
+    Changes,
+    /// It starts, steers or stops children.
+    Manages,
+    /// It only waits for children, so it can be taken up again after a crash.
+    Waits,
 }
 
 impl Offered {
@@ -30,9 +40,12 @@ impl Offered {
     fn foreign(tool: Arc<dyn Tool>) -> Self {
         Self {
             definition: tool.definition(),
+            effect: match tool.changes_things() {
+                true => |_| Effect::Changes,
+                false => |_| Effect::Reads,
+            },
             tool,
             is_own: false,
-            is_wait: |_| false,
         }
     }
 }
@@ -83,23 +96,25 @@ impl Toolbox {
                 ));
             }
         }
-        let existing = self.existing();
-        let exists = |granted: &str| {
-            existing
-                .iter()
-                .any(|name| narrower(granted, name).is_some())
-        };
-        match self
-            .grant
-            .iter()
-            .find(|granted| !is_delegation(granted) && !exists(granted))
-        {
+        match self.unknown(&self.grant) {
             Some(name) => refuse(format!(
                 "there is no tool {name:?} to grant; the tools: {}",
-                text::some_of(&existing)
+                self.names()
             )),
             None => Ok(()),
         }
+    }
+
+    /// The first of these names and families that stands for no tool, granted or not.
+    pub fn unknown<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
+        let existing = self.existing();
+        let exists = |wanted: &str| existing.iter().any(|name| narrower(wanted, name).is_some());
+        (names.into_iter()).find(|name| !is_delegation(name) && !exists(name))
+    }
+
+    /// The tools that exist, for an error.
+    pub fn names(&self) -> String {
+        text::some_of(self.existing())
     }
 
     fn existing(&self) -> Vec<Cow<'_, str>> {
@@ -116,19 +131,21 @@ impl Toolbox {
             .collect()
     }
 
-    /// Sets the `tools` and `withheld_tools` of `setup` by cutting `wanted` to the grant.
-    pub fn cut<'a>(&self, wanted: impl IntoIterator<Item = &'a String>, setup: &mut Setup) {
+    /// Sets the `tools` and `withheld_tools` of `setup` by cutting `wanted` to `grant`.
+    pub fn cut<'a>(
+        &self,
+        wanted: impl IntoIterator<Item = &'a String>,
+        grant: &[String],
+        setup: &mut Setup,
+    ) {
         let existing = self.existing();
         let mut tools = Vec::<String>::new();
         let mut withheld = Vec::new();
         let ruled_out = |name: &str| names_tool(&setup.disallowed_tools, name);
         for want in wanted.into_iter().filter(|want| !ruled_out(want)) {
             let offered = existing.iter().filter_map(|name| narrower(want, name));
-            let granted = offered.flat_map(|name| {
-                self.grant
-                    .iter()
-                    .filter_map(move |grant| narrower(name, grant))
-            });
+            let granted = offered
+                .flat_map(|name| grant.iter().filter_map(move |grant| narrower(name, grant)));
             let mut granted = granted
                 .chain(is_delegation(want).then_some(want.as_str()))
                 .peekable();
@@ -184,13 +201,4 @@ impl Toolbox {
 
 fn is_delegation(name: &str) -> bool {
     DELEGATION_TOOLS.contains(&name)
-}
-
-/// Of two names or families, the one that lies within the other.
-fn narrower<'a>(a: &'a str, b: &'a str) -> Option<&'a str> {
-    let holds = |wide: &str, narrow: &str| match wide.strip_suffix('*') {
-        Some(start) => narrow.starts_with(start),
-        None => wide == narrow,
-    };
-    (holds(a, b).then_some(b)).or(holds(b, a).then_some(a))
 }

@@ -7,7 +7,9 @@ use crate::{
     actors::{Action, Options, Root, RootOptions, Verdict},
     config::Config,
     models::{Model, Models},
-    protocol::{Agent, Code, Limits, Place, RestartPolicy, Result, SessionId, Thinking, strings},
+    protocol::{
+        Agent, Bound, Code, Limits, Place, RestartPolicy, Result, SessionId, Thinking, strings,
+    },
     store::Retention,
     tools::{Tool, ToolSource},
 };
@@ -103,7 +105,8 @@ macro_rules! options {
             self
         }
 
-        /// Adds an agent, in place of any built-in one or file of the same name.
+        /// Adds an agent, in place of any built-in one or file of the same name. It cannot be
+        /// spawned in a session that lacks a tool, agent, skill or model which it names.
         pub fn agent(mut self, agent: Agent) -> Self {
             self.options.agents.insert(agent.name.clone(), agent.into());
             self
@@ -136,6 +139,7 @@ macro_rules! options {
 
         /// Has `hook` judge every model request and tool call, at every depth.
         ///
+        /// It adds to the hooks so far, a supervisor's included, and the strictest verdict wins.
         /// A hook that panics, or takes more than 30 seconds, denies.
         pub fn policy<F>(
             mut self,
@@ -144,8 +148,21 @@ macro_rules! options {
         where
             F: Future<Output = Verdict> + Send + 'static,
         {
-            self.options.policy =
-                Some(Arc::new(move |place, action| Box::pin(hook(place, action))));
+            (self.options.policies)
+                .push(Arc::new(move |place, action| Box::pin(hook(place, action))));
+            self
+        }
+
+        /// Lets work that is [continued](crate::Session::continue_interrupted) take these from the
+        /// session as it is now. Otherwise it has at most what it had before it was cut off.
+        pub fn lift(mut self, bounds: impl IntoIterator<Item = Bound>) -> Self {
+            self.options.lifted.extend(bounds);
+            self
+        }
+
+        /// How long a [key](crate::Task::key) and its report outlive their record. Default: a day.
+        pub fn remember_keys(mut self, lifetime: Duration) -> Self {
+            self.options.key_lifetime = Some(lifetime);
             self
         }
     };

@@ -10,10 +10,10 @@ use serde_json::{
 use super::{Offer, Subagent};
 use crate::{
     actors::{
-        Approvals, Audience, Awaiting, Client, Delegation, Delta, Opened, Seen, Subscription,
+        Approvals, Audience, Awaiting, Begun, Client, Delegation, Delta, Opened, Seen, Subscription,
     },
     protocol::{
-        Agent, Awaited, Event, Info, Notice, Party, Reason, Report, Result, SessionId, Snapshot,
+        Agent, Awaited, Event, Info, Notice, Party, Report, Result, SessionId, Snapshot,
         SubagentId, Task, Usage, WaitFor,
     },
 };
@@ -65,30 +65,38 @@ impl Session {
 
     /// Starts a top-level subagent, and returns as soon as it is accepted.
     pub async fn spawn(&self, task: Task) -> Result<Subagent> {
-        Ok(self.subagent(self.client.spawn(task).await?.record.id))
+        self.handle(self.client.spawn_once(task).await?).await
+    }
+
+    async fn handle(&self, begun: Begun<Seen>) -> Result<Subagent> {
+        Ok(match begun {
+            Begun::OnRecord(seen) => self.subagent(seen.record.id),
+            Begun::Earlier(key, report) => {
+                let report = Arc::new(self.client.earlier_report(key, report).await?);
+                Subagent {
+                    earlier: Some(report.clone()),
+                    ..self.subagent(report.id)
+                }
+            }
+        })
     }
 
     /// Spawns, joins and removes, so that a session can serve any number of tasks.
     ///
-    /// In a full session it waits for the place of a `run` that was dropped, if one is at work.
+    /// If the future is dropped, the subagent goes on, and its record stays until it has ended and
+    /// another needs the place. In a full session a `run` waits for the place of such a one.
     ///
-    /// If the future is dropped, the subagent goes on, and stays on record until it has ended and
-    /// another needs the place. Give the task a
-    /// [`key`](Task::key), and running it again picks that one up. So it is with work
-    /// that a crash or shutdown cuts off, once that has been continued.
+    /// Give the task a [`key`](Task::key), and running it again gives the same result: after a
+    /// dropped future, after a crash once the work is continued, and after it has returned.
     pub async fn run(&self, mut task: Task) -> Result<Report> {
         task.awaited = Some(Awaited::Run);
         let report = self
-            .reports(
-                self.client
-                    .spawn_and_wait(task, Awaiting::default())
-                    .await?,
-            )
-            .await?
-            .remove(0)?;
+            .client
+            .spawn_and_join(task, Awaiting::default(), usize::MAX)
+            .await?;
         // Someone else may have removed or resumed it, and work that was cut off must stay
         // on record to be continued. The report holds either way.
-        if !report.reason.is_some_and(Reason::can_continue) {
+        if !report.continuable {
             let _ = self.client.remove(report.id).await;
         }
         Ok(report)
@@ -99,6 +107,7 @@ impl Session {
         Subagent {
             session: self.clone(),
             id,
+            earlier: None,
         }
     }
 
@@ -195,8 +204,8 @@ impl Session {
     /// Use [`Task::main`], or name an agent for it to be from now on. It begins as the agent
     /// `main`, which has every granted tool, `delegate` and `subagent`. The handle acts as the user.
     pub async fn prompt(&self, task: Task) -> Result<Subagent> {
-        self.user().client.prompt_main(task).await?;
-        Ok(self.main_agent())
+        let user = self.user();
+        user.handle(user.client.prompt_main(task).await?).await
     }
 
     /// The handle of the main agent, acting as the user.
@@ -204,8 +213,10 @@ impl Session {
         self.user().subagent(SubagentId::MAIN)
     }
 
-    /// Starts a new generation for each subagent that was interrupted or shut down, parents first.
-    /// They need no receipts, keep what is left of their budgets, and run no tool call again.
+    /// Starts a new generation for each subagent that is [continuable](Info::continuable), parents
+    /// first. They need no receipts and run no tool call again. They keep what is left of their
+    /// budgets, and have at most the tools, folders and limits that they had, unless the session
+    /// [lifts](crate::SessionBuilder::lift) those.
     ///
     /// Gives each new generation, or why one could not start.
     pub async fn continue_interrupted(&self) -> Result<Vec<Result<Info>>> {
@@ -213,10 +224,11 @@ impl Session {
         Ok(begun.map(|seen| Ok(self.client.info(&seen?))).collect())
     }
 
-    /// The same for the main agent, if it was cut off. Continue its subagents first.
+    /// The same for the main agent, if it was cut off, and for any of its work that has not been
+    /// continued yet.
     pub async fn continue_main_agent(&self) -> Result<Option<Subagent>> {
-        let begun = self.user().client.carry_on(true).await?.pop().transpose()?;
-        Ok(begun.map(|_| self.main_agent()))
+        let begun = self.user().client.carry_on(true).await?.into_iter().next();
+        Ok(begun.transpose()?.map(|_| self.main_agent()))
     }
 
     /// The main agent, if any, and every subagent as they are now, and each event after that.
@@ -251,12 +263,18 @@ impl Session {
         self.client.restore(snapshot).await
     }
 
-    /// Begins to stop all its work as [`Reason::Shutdown`], and stays open. Join to see it end.
+    /// Begins to stop all its work as [`Reason::Shutdown`](crate::Reason::Shutdown), and stays open. Join to see it end.
     pub async fn stop(&self) -> Result<()> {
         self.client.stop().await
     }
 
-    /// Stops its work as [`Reason::Shutdown`], and returns when its lock
+    /// Begins to stop all its work for good, as [`Reason::Deadline`](crate::Reason::Deadline): the way to put a limit of
+    /// wall-clock time on a whole tree. Join to see it end.
+    pub async fn expire(&self) -> Result<()> {
+        self.client.expire().await
+    }
+
+    /// Stops its work as [`Reason::Shutdown`](crate::Reason::Shutdown), and returns when its lock
     /// and memory are free. Dropping the future does not stop that.
     pub async fn close(&self) {
         self.opened.session.close(None);

@@ -1,22 +1,37 @@
 //! The handle of one subagent.
 
+use std::sync::Arc;
+
 use super::Session;
 use crate::{
-    actors::{Delta, Subscription},
-    protocol::{Info, Inspection, Report, Result, SubagentId, WaitFor},
+    actors::{Delta, Feed, Subscription},
+    protocol::{Code, Info, Inspection, Report, Result, SubagentId, WaitFor},
 };
 
 /// One subagent, through all its generations. Dropping the handle does not stop it.
 ///
 /// Looking works at any depth. The other calls are for top-level subagents and fail with
-/// [`Code::NotOwner`](crate::Code::NotOwner) below that, except that the user may cancel any.
+/// [`Code::NotOwner`] below that, except that the user may cancel any.
 #[derive(Clone, Debug)]
 pub struct Subagent {
     pub(super) session: Session,
     pub(super) id: SubagentId,
+    /// Set if a key gave this handle for work whose record is gone. Then this is all that it has.
+    pub(super) earlier: Option<Arc<Report>>,
 }
 
 impl Subagent {
+    /// Its id, for a call that needs its record.
+    fn on_record(&self) -> Result<SubagentId> {
+        match self.earlier {
+            Some(_) => {
+                Err(Code::NotFound
+                    .with("the work of this key is over, and only its report is kept"))
+            }
+            None => Ok(self.id),
+        }
+    }
+
     /// Its id.
     pub fn id(&self) -> SubagentId {
         self.id
@@ -25,6 +40,9 @@ impl Subagent {
     /// Waits for the end of its current generation, and collects it. A failure is in the report,
     /// and joining again gives the same one.
     pub async fn join(&self) -> Result<Report> {
+        if let Some(report) = &self.earlier {
+            return Ok(Report::clone(report));
+        }
         self.session
             .join([self.id], WaitFor::All, None)
             .await?
@@ -37,14 +55,18 @@ impl Subagent {
     pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
         self.session
             .client
-            .steer(self.id, message.into())
+            .steer(self.on_record()?, message.into())
             .await
             .map(drop)
     }
 
     /// Stops it and everything beneath it, and collects it. Returns only when their requests and
-    /// processes are gone. One that has ended stays as it is.
+    /// processes are gone. One that has ended stays as it is, except that work which was cut off is
+    /// cancelled for good.
     pub async fn cancel(&self) -> Result<Report> {
+        if self.earlier.is_some() {
+            return self.join().await;
+        }
         self.session.cancel([self.id]).await?.remove(0)
     }
 
@@ -53,7 +75,7 @@ impl Subagent {
     pub async fn resume(&self, prompt: impl Into<String>) -> Result<()> {
         self.session
             .client
-            .resume(self.id, prompt.into())
+            .resume(self.on_record()?, prompt.into())
             .await
             .map(drop)
     }
@@ -61,22 +83,31 @@ impl Subagent {
     /// Takes it and its subtree out of the session, once it has ended, and gives their ids.
     /// Their archives stay.
     pub async fn remove(&self) -> Result<Vec<SubagentId>> {
+        if self.earlier.is_some() {
+            return Ok(Vec::new());
+        }
         Ok(self.session.client.remove(self.id).await?.1)
     }
 
     /// Where it stands. This changes nothing.
     pub async fn info(&self) -> Result<Info> {
+        if let Some(report) = &self.earlier {
+            return Ok(report.info.clone());
+        }
         let client = &self.session.client;
         Ok(client.info(&client.look(self.id).await?))
     }
 
     /// A closer look. Inspecting one that has ended spares this party the notice.
     pub async fn inspect(&self) -> Result<Inspection> {
-        self.session.client.inspect(self.id).await
+        self.session.client.inspect(self.on_record()?).await
     }
 
     /// The whole output of its latest generation so far. This collects nothing.
     pub async fn output(&self) -> Result<Option<String>> {
+        if let Some(report) = &self.earlier {
+            return Ok(report.output.clone());
+        }
         let client = &self.session.client;
         let output = client
             .output(&client.look(self.id).await?, 0, usize::MAX)
@@ -86,6 +117,9 @@ impl Subagent {
 
     /// Its model's text as it streams in, from now until its current generation ends.
     pub async fn deltas(&self) -> Result<Subscription<Delta>> {
+        if self.earlier.is_some() {
+            return Ok(Feed::default().subscribe(0));
+        }
         let (caller, id) = (self.session.client.caller, self.id);
         self.session
             .client
@@ -96,7 +130,12 @@ impl Subagent {
 
     /// The text of the reply that is streaming in, if one is. This asks no actor.
     pub fn streaming(&self) -> Option<String> {
-        let progress = self.session.client.session.progress.get(&self.id)?;
+        let progress = self
+            .session
+            .client
+            .session
+            .progress
+            .get(&self.on_record().ok()?)?;
         Some(progress.draft.lock().text.clone()).filter(|text| !text.is_empty())
     }
 }

@@ -68,6 +68,7 @@ impl Definitions {
                 }
             }
             all.context = context(&workspace, disk);
+            disk.project = None;
         }
         for dir in &sources.agent_dirs {
             if disk.resolve(dir).is_none() {
@@ -120,6 +121,7 @@ impl Definitions {
 fn context(workspace: &Path, disk: &mut Disk) -> String {
     let mut sections = Vec::new();
     for dir in workspace.ancestors() {
+        disk.enter_project(dir);
         for path in ["AGENTS.md", "CLAUDE.md"].map(|name| dir.join(name)) {
             match disk.read_markdown(&path) {
                 Ok(Some(text)) if !text.trim().is_empty() => {

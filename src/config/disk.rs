@@ -108,6 +108,8 @@ impl Footprint {
 pub(super) struct Disk {
     pub footprint: Footprint,
     pub problems: Vec<Problem>,
+    /// While a project's files are read: the folder that their links must not leave.
+    pub project: Option<PathBuf>,
 }
 
 impl Disk {
@@ -120,10 +122,15 @@ impl Disk {
         self.footprint.resolve(path)
     }
 
-    /// The nearest folder `name` at or above `start`.
+    /// The nearest folder `name` at or above `start`, whose project it enters.
     pub fn nearest(&mut self, start: &Path, name: &str) -> Option<PathBuf> {
-        let mut candidates = start.ancestors().map(|dir| dir.join(name));
-        candidates.find(|path| self.resolve(path).is_some_and(|real| real.is_dir()))
+        let has_it = |dir: &&Path| {
+            self.resolve(&dir.join(name))
+                .is_some_and(|real| real.is_dir())
+        };
+        let dir = start.ancestors().find(has_it)?;
+        self.enter_project(dir);
+        Some(dir.join(name))
     }
 
     /// The `entries` of `dir` in order of name. A missing folder has none.
@@ -156,9 +163,24 @@ impl Disk {
         Ok(text)
     }
 
-    /// The same for a file that joins a prompt. A project must not get a file of keys in there
-    /// by linking to it.
+    /// From now on, files come from the project that `folder` is part of: its git repository, or
+    /// else that folder.
+    pub fn enter_project(&mut self, folder: &Path) {
+        let repository = folder.ancestors().find(|it| it.join(".git").exists());
+        self.project = Some(repository.unwrap_or(folder).into());
+    }
+
+    /// The same as [`Self::read`], for a file that joins a prompt. A project must not get the
+    /// user's other files or a file of keys in there by linking to them.
     pub fn read_markdown(&mut self, path: &Path) -> Result<Option<String>, String> {
+        if let Some((real, project)) = self.resolve(path).zip(self.project.as_ref())
+            && !real.starts_with(project)
+        {
+            return Err(format!(
+                "it leads to {}, outside its project",
+                real.display()
+            ));
+        }
         let folder = path.parent().and_then(|folder| self.resolve(folder));
         let is_elsewhere = |real: &PathBuf| !folder.iter().any(|folder| real.starts_with(folder));
         match self.resolve(path).filter(is_elsewhere) {

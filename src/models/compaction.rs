@@ -29,6 +29,19 @@ pub(crate) fn is_near_window(model: &ModelInfo, tokens: u64) -> bool {
     })
 }
 
+/// The likely number of tokens in so many bytes, where the server has not counted them.
+pub(crate) fn estimate(bytes: usize) -> u64 {
+    bytes.div_ceil(4) as u64
+}
+
+/// The index and size of the longest prompt or steering message that the model has not yet seen.
+pub(crate) fn longest_unseen(messages: &[Arc<Message>]) -> Option<(usize, usize)> {
+    let unseen = messages.iter().enumerate().rev();
+    let unseen = unseen.take_while(|(_, message)| matches!(***message, Message::User(_)));
+    let typed = unseen.filter_map(|(index, message)| Some((index, message.typed()?.len())));
+    typed.max_by_key(|(_, bytes)| *bytes)
+}
+
 /// Where the messages that stay begin, or `None` if no turn can go.
 ///
 /// About the last quarter stays, and always the user messages that the model has not yet seen.

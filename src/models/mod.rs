@@ -1,5 +1,6 @@
 //! Language models: the [`Model`] trait, and providers that implement it.
 
+mod answer;
 pub(crate) mod compaction;
 mod discover;
 mod failure;
@@ -18,6 +19,7 @@ mod tests;
 mod value;
 mod wire;
 
+pub(crate) use answer::NoAnswer;
 pub(crate) use model::Encoded;
 pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
 pub use provider::{Api, Provider};

@@ -189,8 +189,15 @@ pub trait Stream: Send {
     fn text(&mut self, delta: &str);
 
     /// The request's usage so far, which counts even if the request then fails or is cancelled.
-    /// Where `cost` is 0, the runtime works it out from the model's price.
+    /// Where `cost` is 0, the runtime works it out from the model's price. Without any report, it
+    /// estimates the tokens, unless the request fails before any of the reply has come.
     fn usage(&mut self, usage: Usage);
+
+    /// This many more bytes of the reply that are not its text, such as reasoning or a call's
+    /// arguments. They go into the estimate for a request whose usage is never reported.
+    fn unseen(&mut self, _bytes: usize) {
+        self.alive();
+    }
 
     /// Anything else that shows that the reply is still coming.
     fn alive(&mut self);

@@ -153,3 +153,12 @@ pub(crate) fn names_tool(patterns: &[String], tool: &str) -> bool {
             None => pattern == tool,
         })
 }
+
+/// Of two names or families, the one that lies within the other.
+pub(crate) fn narrower<'a>(a: &'a str, b: &'a str) -> Option<&'a str> {
+    let holds = |wide: &str, narrow: &str| match wide.strip_suffix('*') {
+        Some(start) => narrow.starts_with(start),
+        None => wide == narrow,
+    };
+    (holds(a, b).then_some(b)).or(holds(b, a).then_some(a))
+}

@@ -5,7 +5,9 @@ use std::{path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Awaited, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage};
+use super::{
+    Awaited, Bounds, Keyed, NoticeKind, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage,
+};
 
 /// One fact. The same events change the tree, fill the journal and reach subscribers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +25,24 @@ pub struct Event {
     /// What.
     #[serde(flatten)]
     pub kind: EventKind,
+    /// With `Requested`: what to count for the request if the process dies before it is over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) estimate: Option<Estimate>,
+}
+
+/// The tokens and dollars of a request's prompt, as guessed from its length.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Estimate(pub u64, pub f64);
+
+impl From<Estimate> for Usage {
+    fn from(Estimate(input, cost): Estimate) -> Self {
+        Self {
+            input,
+            estimated: input,
+            cost,
+            ..Self::default()
+        }
+    }
 }
 
 impl Event {
@@ -85,7 +105,7 @@ pub enum EventKind {
     Warned,
     /// A model request is over, whether it succeeded or not.
     Used {
-        /// What the provider counted.
+        /// What the provider counted, or else an estimate.
         usage: Usage,
     },
     /// Its model wrote text, which is now the generation's output.
@@ -151,6 +171,23 @@ pub enum EventKind {
     },
     /// On reopening, a generation whose archive had failed now counts as interrupted.
     Reopened,
+    /// Nobody wants its interrupted work any more, so that is never continued.
+    Withdrawn {
+        /// Its end from now on, if a cancel is the cause.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        outcome: Option<Outcome>,
+    },
+    /// The main agent has steered it, and so waits for it as for work that it began.
+    Followed,
+    /// The call that set a receipt or took notices was abandoned, so that is undone.
+    Unseen {
+        /// Whose call it was.
+        party: Party,
+        /// Whether the receipt is taken back.
+        receipt: bool,
+        /// The notices that are pending again.
+        notices: Vec<NoticeKind>,
+    },
     /// Its history turned out to be missing or corrupt, so it cannot be resumed.
     HistoryLost,
     /// A party got its notice, or learned of the end by inspecting.
@@ -189,6 +226,14 @@ pub struct Start {
     pub workspace: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) awaited: Option<Awaited>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) keyed: Option<Keyed>,
+    /// The session's bounds, if those are not the ones under which the last generation began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) bounds: Option<Arc<Bounds>>,
+    /// The bounds of continued work, and of all that it starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ceiling: Option<Arc<Bounds>>,
 }
 
 /// Where an ended generation left the history.

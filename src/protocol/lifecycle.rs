@@ -17,7 +17,7 @@ pub enum Status {
     Queued,
     /// Working, waiting for its children, or on its way to an end state.
     Running,
-    /// The model finished by itself and wrote some text.
+    /// The model finished by itself, with an answer.
     Completed,
     /// Something went wrong.
     Failed,
@@ -43,7 +43,7 @@ pub enum Reason {
     ModelError,
     /// Failed: the output limit cut the reply short.
     OutputLimit,
-    /// Failed: the model wrote no text at all.
+    /// Failed: twice in a row, the model's last reply held no answer.
     EmptyReply,
     /// Failed: it crashed more often than the restart policy allows.
     Crashed,
@@ -112,6 +112,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Whether it stands for good. Work that was cut off, or whose archive failed, may yet go on.
+    pub(crate) fn is_final(&self) -> bool {
+        !(self.reason).is_some_and(|reason| reason.can_continue() || reason == Reason::Archive)
+    }
+
     pub(crate) const COMPLETED: Self = Self {
         status: Status::Completed,
         reason: None,
@@ -120,7 +125,7 @@ impl Outcome {
 }
 
 /// The two who share the root of a tree. Below the root there is only a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Party {
     /// The person.

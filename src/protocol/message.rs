@@ -109,6 +109,13 @@ pub struct Usage {
     pub cache_write: u64,
     /// US dollars. Requests to a model with no known price add nothing.
     pub cost: f64,
+    /// How many of the tokens are the runtime's estimate, since the server reported none for them.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub estimated: u64,
+}
+
+pub(crate) fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
 }
 
 impl Usage {
@@ -127,6 +134,7 @@ impl AddAssign for Usage {
         self.output = self.output.saturating_add(other.output);
         self.cache_read = self.cache_read.saturating_add(other.cache_read);
         self.cache_write = self.cache_write.saturating_add(other.cache_write);
+        self.estimated = self.estimated.saturating_add(other.estimated);
         self.cost += other.cost;
     }
 }

@@ -1,6 +1,7 @@
 //! Plain data and pure rules. Nothing here does I/O or knows the time.
 
 mod agent;
+mod bounds;
 pub mod catalogue;
 mod error;
 mod event;
@@ -18,6 +19,7 @@ mod view;
 pub mod wire;
 
 pub use agent::*;
+pub use bounds::*;
 pub use error::*;
 pub use event::*;
 pub use id::*;

@@ -11,6 +11,10 @@ const ROSTER_IDS: usize = 200;
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
     make it complete.";
+pub const NO_ANSWER: &str = "Your last reply held no answer. Call a tool, or give your final answer \
+    as plain text.";
+pub const CALL_AS_TEXT: &str = "Your last reply held a tool call as text, so it was not run. Make \
+    the call properly, or give your final answer as plain text.";
 pub const WRAP_UP: &str = "You are almost out of turns or budget. Start nothing new: give your \
     final answer now, and say what is left undone.";
 
@@ -61,6 +65,14 @@ impl Message {
             None => Some(text),
         }
     }
+}
+
+/// What stays of a message that can never fit the model.
+pub fn shortened(message: &str) -> String {
+    let bytes = message.len();
+    let note =
+        format!("This message had {bytes} bytes, which is more than fits. It was not answered.");
+    format!("{}…\n\n{OPEN}{note}{CLOSE}", text::head(message, 300))
 }
 
 pub fn skill(name: &str, folder: &Path, instructions: &str) -> String {

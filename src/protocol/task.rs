@@ -36,7 +36,7 @@ pub struct Task {
     pub(crate) max_turns: Option<u32>,
     pub(crate) key: Option<String>,
     pub(crate) output: Option<serde_json::Value>,
-    pub(crate) output_type: OutputType,
+    pub(crate) output_type: Option<OutputType>,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
     pub(crate) awaited: Option<Awaited>,
@@ -53,13 +53,23 @@ pub(crate) enum Awaited {
     Delegate(Arc<str>),
 }
 
-/// Reads an answer as the type that a task asked for, which can be stricter than its schema.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct OutputType(pub Option<fn(&str) -> serde_json::Result<()>>);
+/// An idempotency key, and the [fingerprint](Task::fingerprint) of the task that it was given with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Keyed {
+    pub key: Arc<str>,
+    pub task: u64,
+}
+
+/// The Rust type that a task asked for, which can be stricter than its schema.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OutputType {
+    pub name: &'static str,
+    pub read: fn(&str) -> serde_json::Result<()>,
+}
 
 impl PartialEq for OutputType {
     fn eq(&self, other: &Self) -> bool {
-        self.0.is_some() == other.0.is_some()
+        self.name == other.name
     }
 }
 
@@ -89,7 +99,16 @@ impl Task {
     pub(crate) fn fingerprint(&self) -> u64 {
         let cwd = self.cwd.as_deref().map(Path::to_string_lossy);
         let asked = serde_json::json!([self.agent, self.prompt.trim(), cwd]);
-        xxhash_rust::xxh3::xxh3_64(asked.to_string().as_bytes())
+        // JSON numbers hold 53 bits in many languages, through which snapshots pass.
+        xxhash_rust::xxh3::xxh3_64(asked.to_string().as_bytes()) >> 11
+    }
+
+    pub(crate) fn keyed(&self) -> Option<Keyed> {
+        let key = self.key.as_deref()?.into();
+        Some(Keyed {
+            key,
+            task: self.fingerprint(),
+        })
     }
 
     /// Labels it with the start of its prompt, for a tool that takes no label.
@@ -135,7 +154,11 @@ impl Task {
         self
     }
 
-    /// Makes the spawn idempotent: while its record exists, the same key gives the same subagent.
+    /// Has the task run once, however often it is given to `spawn`, `run` or `prompt`.
+    ///
+    /// The same key gives the same subagent while that is on record, and its report for
+    /// [a day](crate::SupervisorBuilder::remember_keys) after that, whatever the end state. The
+    /// key with another agent, prompt or directory is refused.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
         self
@@ -143,7 +166,10 @@ impl Task {
 
     /// Requires an answer that is a valid `T`. Read it with [`Report::value`](crate::Report::value).
     pub fn output<T: JsonSchema + DeserializeOwned>(mut self) -> Self {
-        self.output_type = OutputType(Some(|json| serde_json::from_str::<T>(json).map(drop)));
+        self.output_type = Some(OutputType {
+            name: std::any::type_name::<T>(),
+            read: |json| serde_json::from_str::<T>(json).map(drop),
+        });
         self.output_schema(schemars::schema_for!(T).into())
     }
 
@@ -205,6 +231,9 @@ pub struct Setup {
     /// The JSON Schema of its answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<serde_json::Value>,
+    /// The name of the Rust type of its answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) output_type: Option<String>,
     /// Whether it works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,

@@ -1,10 +1,10 @@
 //! A history, and the entries that build it.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Message, Part, ToolCall, ToolResult};
+use super::{Message, Part, ToolCall, ToolResult, is_zero, notes};
 
 const OUTCOME_UNKNOWN: &str = "The work was interrupted before this call had its result: outcome \
     unknown. It was not run again. Check whether it took effect before you repeat it.";
@@ -25,6 +25,19 @@ pub(crate) enum Entry {
         wait: Option<Arc<str>>,
     },
     ToolResult(ToolResult),
+    /// The reply just before is a whole, valid answer, which continuing must not ask for again.
+    Answered {},
+    /// A generation carries on interrupted work, and so has no prompt.
+    Continued {},
+    /// The user message at this index can never fit the model, and gives way to its start.
+    Shortened {
+        index: usize,
+    },
+    /// A tool has read or written this file. See [`Transcript::files`].
+    File {
+        path: String,
+        stamp: u64,
+    },
     /// The messages before `keep_from` give way to `summary`.
     Compaction {
         summary: String,
@@ -44,6 +57,12 @@ pub(crate) struct Transcript {
     /// How far each call of the last message has got, until all have their results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     open: Vec<CallState>,
+    /// The last message is a whole, valid answer.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    answered: bool,
+    /// A stamp of each file as the model last saw it, so that `write` can tell if that is stale.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, u64>,
 }
 
 /// How far a tool call has got.
@@ -81,6 +100,15 @@ impl Transcript {
             Entry::ToolResult(result) => {
                 self.advance(&result.call_id.clone(), CallState::Done(result));
             }
+            Entry::Answered {} => self.answered = true,
+            Entry::Continued {} => {}
+            Entry::Shortened { index } => {
+                if let Some(Message::User(text)) = self.messages.get(index).map(|it| &**it) {
+                    let short = Message::User(notes::shortened(text)).into();
+                    Arc::make_mut(&mut self.messages)[index] = short;
+                }
+            }
+            Entry::File { path, stamp } => drop(self.files.insert(path, stamp)),
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
     }
@@ -120,8 +148,18 @@ impl Transcript {
         }
     }
 
-    /// Treats the unstarted calls as started, since they may have run elsewhere.
-    pub fn distrust_unstarted(&mut self) {
+    /// The text of the answer that it ends with, if it does.
+    pub fn answer(&self) -> Option<String> {
+        match self.messages.last().map(|message| &**message) {
+            Some(Message::Assistant(parts)) if self.answered => Some(Part::text_of(parts)),
+            _ => None,
+        }
+    }
+
+    /// For a history that lacks what came after it: its unstarted calls may have run by now, and
+    /// its answer is to an earlier prompt.
+    pub fn distrust_end(&mut self) {
+        self.answered = false;
         let unstarted = (self.open.iter_mut()).filter(|state| **state == CallState::Unstarted);
         unstarted.for_each(|state| *state = CallState::Started);
     }
@@ -142,6 +180,7 @@ impl Transcript {
 
     fn push(&mut self, message: Arc<Message>) {
         self.close();
+        self.answered = false;
         if let Message::Assistant(parts) = &*message {
             self.open = Part::calls_of(parts)
                 .map(|_| CallState::Unstarted)
@@ -182,17 +221,23 @@ impl Transcript {
     }
 }
 
+impl Part {
+    /// Roughly its length.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Call(call) => call.id.len() + call.name.len() + call.arguments.len(),
+            Self::Opaque(opaque) => opaque.json.len(),
+        }
+    }
+}
+
 impl Message {
     /// Roughly its length.
     pub(crate) fn bytes(&self) -> usize {
-        let of_part = |part: &Part| match part {
-            Part::Text(text) => text.len(),
-            Part::Call(call) => call.id.len() + call.name.len() + call.arguments.len(),
-            Part::Opaque(opaque) => opaque.json.len(),
-        };
         match self {
             Self::User(text) => text.len(),
-            Self::Assistant(parts) => parts.iter().map(of_part).sum(),
+            Self::Assistant(parts) => parts.iter().map(Part::bytes).sum(),
             Self::Results(results) => results.iter().map(|result| result.content.len()).sum(),
         }
     }

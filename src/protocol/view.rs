@@ -41,6 +41,9 @@ pub struct Info {
     pub collected: bool,
     /// Whether it has a history to continue from.
     pub resumable: bool,
+    /// Whether a crash or a shutdown cut it off and it is still wanted, so that
+    /// [`Session::continue_interrupted`](crate::Session::continue_interrupted) carries it on.
+    pub continuable: bool,
     /// What makes sense for this caller now.
     pub hints: Vec<Hint>,
     /// Steering messages that the ended generation never saw.

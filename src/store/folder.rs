@@ -12,14 +12,17 @@ use super::{
     JournalWrite, Lease,
     files::archive_error,
     journal::{Journal, Replayed},
+    reports::{self, KeptReport},
     run::{self, RunWrite},
 };
-use crate::protocol::{Code, Result, RunId, SessionId};
+use crate::protocol::{Code, KeyHash, Result, RunId, SessionId};
 
 /// Writes that have gathered while the archivist was busy.
 #[derive(Default)]
 pub struct Batch {
     pub runs: BTreeMap<RunId, RunWrite>,
+    /// Reports to keep, or with `None` to delete.
+    pub reports: BTreeMap<KeyHash, Option<KeptReport>>,
     pub journal: JournalWrite,
 }
 
@@ -31,6 +34,7 @@ pub struct Written {
 
 pub struct Folder {
     storage: PathBuf,
+    path: PathBuf,
     journal: Journal,
     /// Runs whose logs lack a line. Nothing more is written to them, so that there is no gap.
     broken: BTreeSet<RunId>,
@@ -51,6 +55,7 @@ impl Folder {
         let (journal, replayed) = Journal::open(&path).map_err(archive_error)?;
         let folder = Self {
             storage: storage.into(),
+            path,
             journal,
             broken: BTreeSet::new(),
             _writer: writer,
@@ -72,6 +77,12 @@ impl Folder {
             }
             if write.seal.is_some() {
                 self.broken.remove(&id);
+            }
+        }
+        for (key, report) in batch.reports {
+            // The key is in the journal, so its task still does not run again.
+            if let Err(error) = fault().and_then(|()| reports::write(&self.path, key, report)) {
+                tracing::error!(%error, "the report of a keyed task could not be written");
             }
         }
         Written {

@@ -6,6 +6,7 @@ mod folder;
 mod journal;
 mod lock;
 mod output;
+pub(crate) mod reports;
 mod retention;
 pub(crate) mod run;
 mod spread;

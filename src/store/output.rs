@@ -1,7 +1,11 @@
 //! Reading a generation's output, from memory if that holds it and else from its run.
 
 use std::{
-    io::{self, Read, Seek},
+    io::{
+        self,
+        ErrorKind::{InvalidData, NotFound, Other},
+        Read, Seek,
+    },
     path::Path,
     sync::Arc,
 };
@@ -54,11 +58,22 @@ impl Output {
 
 impl Page {
     pub fn read(&self, storage: Option<&Path>) -> Result<String> {
-        let bytes = self.bytes(storage).map_err(|error| {
-            Code::Archive.with(format!(
-                "the output of {} cannot be read: {error}",
-                self.record.id
-            ))
+        self.text(self.bytes(storage))
+    }
+
+    /// `None` if the run's files are gone or damaged.
+    pub fn read_unless_lost(&self, storage: Option<&Path>) -> Result<Option<String>> {
+        match self.bytes(storage) {
+            // An error that the system numbers, such as too many open files, may pass.
+            Err(error) if matches!(error.kind(), NotFound | InvalidData | Other) => Ok(None),
+            bytes => self.text(bytes).map(Some),
+        }
+    }
+
+    fn text(&self, bytes: io::Result<Vec<u8>>) -> Result<String> {
+        let id = self.record.id;
+        let bytes = bytes.map_err(|error| {
+            Code::Archive.with(format!("the output of {id} cannot be read: {error}"))
         })?;
         match bytes.utf8_chunks().next().map(|chunk| chunk.valid()) {
             Some("") => Err(bad_offset(&self.record, self.offset)),

@@ -14,7 +14,7 @@ use rustix::fs::OFlags;
 use super::{
     Lease,
     files::{self, At},
-    journal, lock, run,
+    journal, lock, reports, run,
 };
 use crate::protocol::{RunId, SessionId};
 
@@ -24,6 +24,7 @@ pub const CLEANUP_INTERVAL: Duration = Duration::from_secs(300);
 const STAMP: &str = ".cleanup";
 /// Runs deleted under one hold of a folder, which whoever opens that session has to wait out.
 const RUNS_PER_HOLD: usize = 200;
+const TOO_LARGE: &str = "the archive was over its size limit";
 
 /// When runs are deleted from an archive. By default, never.
 ///
@@ -32,7 +33,8 @@ const RUNS_PER_HOLD: usize = 200;
 pub struct Retention {
     /// The age at which a run goes, and a session's journal after its last run.
     pub max_age: Option<Duration>,
-    /// The size of all runs above which some go: superseded ones first, then the oldest.
+    /// The size of the runs that may be deleted, above which some go: first the saved output of
+    /// commands, then superseded runs, then the oldest.
     pub max_bytes: Option<u64>,
 }
 
@@ -42,6 +44,8 @@ pub struct Retention {
 pub struct Pruned {
     /// Runs.
     pub runs: usize,
+    /// Files with the output of a command, from runs that otherwise stay.
+    pub logs: usize,
     /// Whole sessions.
     pub sessions: usize,
 }
@@ -100,11 +104,16 @@ impl Cleanup<'_> {
                 .filter(doomed)
                 .map(|run| run.path)
                 .collect();
-            pruned.runs += self.delete(&session, &old).len();
+            pruned.runs += self.delete(&session, &old, "it was too old").len();
             if self.delete_if_spent(&session) {
                 pruned.sessions += 1;
-            } else if self.retention.max_bytes.is_some() {
+            } else if self.retention.max_bytes.is_some()
+                && let Some(needed) = self.enter(&session).map(|(_hold, needed)| needed)
+            {
+                // Protected runs are not counted, or they would push everything else out.
+                let needed = self.folders(&needed);
                 let runs = runs_in(&session).take_while(|_| !(self.stopped)());
+                let runs = runs.filter(|run| !needed.contains(&run.path));
                 sized.extend(
                     runs.filter(|run| is_ours(&run.path))
                         .map(|run| (size(&run.path), run)),
@@ -112,6 +121,7 @@ impl Cleanup<'_> {
             }
         }
         if let Some(max_bytes) = self.retention.max_bytes {
+            pruned.logs = self.delete_command_logs(&mut sized, max_bytes);
             pruned.runs += self.shrink(sized, max_bytes);
         }
         pruned
@@ -128,12 +138,46 @@ impl Cleanup<'_> {
         self.retention.max_age.is_some_and(|max_age| age >= max_age)
     }
 
+    fn folders(&self, runs: &[RunId]) -> BTreeSet<PathBuf> {
+        runs.iter()
+            .map(|id| run::folder(self.storage, id))
+            .collect()
+    }
+
+    /// Deletes the oldest of the files in which `bash` saved long output, until `runs` fit. They are
+    /// most of the bytes and the least of the value.
+    fn delete_command_logs(&self, runs: &mut [(u64, Found)], max_bytes: u64) -> usize {
+        let (mut excess, mut deleted) = (excess(runs, max_bytes), 0);
+        runs.sort_by_key(|(_, run)| run.modified);
+        for (bytes, run) in runs.iter_mut().take_while(|_| !(self.stopped)()) {
+            let logs = if excess > 0 {
+                command_logs(&run.path)
+            } else {
+                break;
+            };
+            let hold = (!logs.is_empty())
+                .then(|| self.enter(session_of(&run.path)))
+                .flatten();
+            if hold
+                .as_ref()
+                .is_none_or(|(_, needed)| self.folders(needed).contains(&run.path))
+            {
+                continue;
+            }
+            for (size, log) in logs
+                .into_iter()
+                .filter(|(_, log)| fs::remove_file(log).is_ok())
+            {
+                tracing::info!(path = %log.display(), why = TOO_LARGE, "deleted a command's output");
+                (*bytes, excess) = (bytes.saturating_sub(size), excess.saturating_sub(size));
+                deleted += 1;
+            }
+        }
+        deleted
+    }
+
     fn shrink(&self, mut runs: Vec<(u64, Found)>, max_bytes: u64) -> usize {
-        let mut excess = runs
-            .iter()
-            .map(|(bytes, _)| bytes)
-            .sum::<u64>()
-            .saturating_sub(max_bytes);
+        let mut excess = excess(&runs, max_bytes);
         if excess == 0 {
             return 0;
         }
@@ -167,7 +211,7 @@ impl Cleanup<'_> {
             }
             for path in picked
                 .iter()
-                .flat_map(|(session, paths)| self.delete(session, paths))
+                .flat_map(|(session, paths)| self.delete(session, paths, TOO_LARGE))
             {
                 excess = excess.saturating_sub(sizes[path]);
                 deleted += 1;
@@ -177,7 +221,7 @@ impl Cleanup<'_> {
     }
 
     /// Deletes those of a session's `runs` that are ours and unprotected, and returns them.
-    fn delete<'p>(&self, session: &Path, runs: &'p [PathBuf]) -> Vec<&'p PathBuf> {
+    fn delete<'p>(&self, session: &Path, runs: &'p [PathBuf], why: &str) -> Vec<&'p PathBuf> {
         let mut deleted = Vec::new();
         for some in runs.chunks(RUNS_PER_HOLD).take_while(|_| !(self.stopped)()) {
             let Some((_hold, needed)) = self.enter(session) else {
@@ -185,16 +229,16 @@ impl Cleanup<'_> {
             };
             let own = |id: &RunId| session.join(id.subagent.to_string());
             let living: BTreeSet<_> = needed.iter().map(own).collect();
-            let needed: BTreeSet<_> = needed
-                .iter()
-                .map(|id| run::folder(self.storage, id))
-                .collect();
+            let needed = self.folders(&needed);
             for path in some {
                 if needed.contains(&path.with_extension("")) || !is_ours(path) {
                     continue;
                 }
                 match delete_run(path) {
-                    Ok(()) => deleted.push(path),
+                    Ok(()) => {
+                        tracing::info!(path = %path.display(), why, "deleted a run");
+                        deleted.push(path);
+                    }
                     Err(error) => tracing::warn!(%error, "a run could not be deleted"),
                 }
                 // This fails unless it is empty. A living subagent may be about to add a run.
@@ -242,11 +286,31 @@ pub fn delete_session(session: &Path) -> io::Result<()> {
         delete_run(&run.path)?;
         let _ = run.path.parent().map(fs::remove_dir);
     }
+    let _ = fs::remove_dir_all(session.join(reports::FOLDER));
     let _ = fs::remove_file(session.join(journal::NEXT_FILE));
     fs::remove_file(&journal).at(&journal)?;
     let _ = fs::remove_file(session.join(lock::WRITER_LOCK));
     let _ = fs::remove_dir(session);
+    tracing::info!(path = %session.display(), "deleted a session");
     Ok(())
+}
+
+fn excess(runs: &[(u64, Found)], max_bytes: u64) -> u64 {
+    let bytes: u64 = runs.iter().map(|(bytes, _)| bytes).sum();
+    bytes.saturating_sub(max_bytes)
+}
+
+/// The files in which `bash` has saved output, with their sizes.
+fn command_logs(run: &Path) -> Vec<(u64, PathBuf)> {
+    let artifacts = run.join(run::ARTIFACTS);
+    let entries = files::check_folder(&artifacts).and_then(|()| fs::read_dir(&artifacts));
+    let logs = entries.into_iter().flatten().flatten().filter_map(|entry| {
+        let name = entry.file_name();
+        let number = name.to_str()?.strip_prefix("bash-")?.strip_suffix(".log")?;
+        number.parse::<u32>().ok()?;
+        Some((entry.metadata().ok()?.len(), entry.path()))
+    });
+    logs.collect()
 }
 
 fn runs_in(session: &Path) -> impl Iterator<Item = Found> + use<> {

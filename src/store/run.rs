@@ -29,7 +29,7 @@ pub(super) const META: &str = "meta.json";
 pub(super) const PRUNING: &str = "pruning";
 pub(super) const RESULT: &str = "result.md";
 const CHECKPOINT: &str = "checkpoint.json";
-const ARTIFACTS: &str = "artifacts";
+pub(super) const ARTIFACTS: &str = "artifacts";
 
 #[derive(Serialize, Deserialize)]
 struct Line<E> {
@@ -219,7 +219,7 @@ pub fn load(
 ) -> io::Result<Transcript> {
     let mut transcript = read(storage, inline, history)?;
     if history.branched {
-        transcript.distrust_unstarted();
+        transcript.distrust_end();
     }
     match transcript.is_valid() {
         true => Ok(transcript),
@@ -250,7 +250,9 @@ pub(super) fn read(
     };
     for log in &history.logs {
         match file(&log.run, LOG).and_then(|path| entries(&path, log.upto)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && can_spare(history, log) => {}
+            Err(error) if error.kind() == io::ErrorKind::NotFound && can_spare(history, log) => {
+                transcript.distrust_end()
+            }
             entries => entries?
                 .into_iter()
                 .for_each(|entry| transcript.apply(entry)),

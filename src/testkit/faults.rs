@@ -100,6 +100,26 @@ impl FaultyDisk {
         self.0.lock().failures = writes;
     }
 
+    /// Has the process count as dead after so many more writes: no later one happens or is confirmed.
+    pub(super) fn die_after(&self, writes: u32) {
+        let left = &mut self.0.lock().writes_left;
+        *left = left.or(Some(writes));
+    }
+
+    pub(super) fn is_dying(&self) -> bool {
+        self.0.lock().writes_left.is_some()
+    }
+
+    pub(super) fn died(&self) -> impl Future<Output = ()> + use<> {
+        self.0.lock().death.clone().cancelled_owned()
+    }
+
+    /// Lets the next process write.
+    pub(super) fn revive(&self) {
+        let mut trouble = self.0.lock();
+        (trouble.writes_left, trouble.death) = Default::default();
+    }
+
     /// Delays each use of the disk from now on.
     pub fn slow(&self, delay: Duration) {
         self.0.lock().delay = delay;

@@ -19,4 +19,4 @@ pub use model::{Log, ScriptedModel};
 pub use scene::Scene;
 pub use script::{Fault, Step, script};
 pub use server::Server;
-pub use stress::{Clock, Stress, StressReport, Violation};
+pub use stress::{Calls, Clock, Grant, Op, Plays, Stress, StressReport, Violation};

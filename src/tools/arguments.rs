@@ -72,15 +72,23 @@ fn remove_null(property: &mut Value) {
     }
 }
 
+/// The error of a call whose tool never ran.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct BadArguments(String);
+
 /// Reads the `arguments` that a model wrote for `schema`, forgiving the usual sloppiness.
-pub(super) fn parse<A: DeserializeOwned>(arguments: &str, schema: &Value) -> Result<A, String> {
+pub(super) fn parse<A: DeserializeOwned>(
+    arguments: &str,
+    schema: &Value,
+) -> Result<A, BadArguments> {
     if let Ok(clean) = serde_json::from_str(arguments) {
         return Ok(clean);
     }
     let mut value = match arguments.trim() {
         "" | "null" => json!({}),
         json => serde_json::from_str(json)
-            .map_err(|error| format!("the arguments are not valid JSON: {error}"))?,
+            .map_err(|error| BadArguments(format!("the arguments are not valid JSON: {error}")))?,
     };
     mend(&mut value, schema);
     serde_path_to_error::deserialize(&value).or_else(|error| {
@@ -92,7 +100,10 @@ pub(super) fn parse<A: DeserializeOwned>(arguments: &str, schema: &Value) -> Res
         }
         // The message may quote a value of any size.
         let error = error.to_string();
-        Err(format!("invalid arguments: {}", text::head(&error, 1000)))
+        Err(BadArguments(format!(
+            "invalid arguments: {}",
+            text::head(&error, 1000)
+        )))
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     any::{Any, TypeId, type_name},
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     fmt,
     io::{self, Read},
     panic,
@@ -10,9 +10,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Processes, Reach, ToolError};
+use super::{Processes, Reach, SecretSource, Secrets, ToolError};
 use crate::protocol::{Place, RunId};
 
 const CANCELLED: &str = "the call was cancelled";
@@ -24,13 +25,19 @@ pub(crate) struct Scope {
     pub reach: Reach,
     pub cancel: CancellationToken,
     pub values: Arc<Values>,
-    /// Keys that must stay out of a command's environment.
-    pub secrets: Secrets,
-    pub processes: Processes,
+    pub secrets: SecretSource,
+    pub processes: Arc<Processes>,
+    /// `None` for a subagent without `write`, which has no use for them.
+    pub stamps: Option<Mutex<Stamps>>,
 }
 
-/// Gives the keys as they are now, since some are fetched and expire.
-pub(crate) type Secrets = Arc<dyn Fn() -> Vec<Arc<str>> + Send + Sync>;
+/// What each file was like when the subagent last saw it.
+#[derive(Default)]
+pub(crate) struct Stamps {
+    pub by_path: BTreeMap<String, u64>,
+    /// What calls have added, by their numbers, until that is in the history.
+    pub unrecorded: BTreeMap<u32, (String, u64)>,
+}
 
 /// The values that a host attached to a session, one of each type.
 #[derive(Clone, Default)]
@@ -82,6 +89,41 @@ impl ToolContext {
 
     pub(super) fn scope(&self) -> &Scope {
         &self.scope
+    }
+
+    pub(super) fn secrets(&self) -> Secrets {
+        Secrets((self.scope.secrets)())
+    }
+
+    pub(crate) fn mask(&self, output: String) -> String {
+        self.secrets().mask(output)
+    }
+
+    /// Notes that the subagent has seen the file at the resolved `path` as `stamp` gives it.
+    pub(super) fn stamp(&self, path: &Path, stamp: impl FnOnce() -> u64) {
+        let Some(stamps) = &self.scope.stamps else {
+            return;
+        };
+        let (path, stamp, mut stamps) =
+            (path.to_string_lossy().into_owned(), stamp(), stamps.lock());
+        if stamps.by_path.insert(path.clone(), stamp) != Some(stamp) {
+            stamps.unrecorded.insert(self.call, (path, stamp));
+        }
+    }
+
+    pub(super) fn last_stamp(&self, path: &Path) -> Option<u64> {
+        let stamps = self.scope.stamps.as_ref()?.lock();
+        stamps.by_path.get(&*path.to_string_lossy()).copied()
+    }
+
+    /// The stamp that this call has added, if any.
+    pub(crate) fn stamped_file(&self) -> Option<(String, u64)> {
+        self.scope
+            .stamps
+            .as_ref()?
+            .lock()
+            .unrecorded
+            .remove(&self.call)
     }
 
     /// The session and subagent that made the call.

@@ -10,21 +10,25 @@ mod output;
 mod process_table;
 mod processes;
 mod reach;
+mod secrets;
 mod source;
 #[cfg(test)]
 mod tests;
 mod tool;
 mod worktree;
 
+#[cfg(feature = "testkit")]
+pub(crate) use arguments::BadArguments;
 pub(crate) use built_in::built_in;
 pub use context::ToolContext;
-pub(crate) use context::{Scope, Secrets, Values};
+pub(crate) use context::{Scope, Stamps, Values};
 pub use function::tool_fn;
 #[cfg(feature = "mcp")]
 pub use mcp::McpServers;
 pub(crate) use output::cut;
 pub(crate) use processes::Processes;
 pub(crate) use reach::Reach;
+pub(crate) use secrets::{SecretSource, Secrets};
 pub use source::{Listing, ToolSource};
-pub use tool::{Tool, ToolError, ToolFuture};
-pub(crate) use worktree::Worktree;
+pub use tool::{InOrder, Tool, ToolError, ToolFuture};
+pub(crate) use worktree::{Git, Worktree};

@@ -1,7 +1,8 @@
 //! The process groups of one generation's commands.
 //!
 //! Each command runs in a group of its own, led by a *watcher*: a shell that waits on a pipe from
-//! this process and kills its group when the pipe closes.
+//! this process and kills its group when the pipe closes. A process may leave its group, as under
+//! `timeout` or `setsid`, so those of `bash` also carry a [`Mark`], and are killed by that too.
 //!
 //! 1. A group dies with this process, however that dies, because the kernel closes the pipe.
 //! 2. A group's id is its watcher's process id, which cannot be reused until the watcher is
@@ -10,14 +11,18 @@
 
 use std::{
     io,
-    process::{ExitStatus, Stdio},
-    sync::{Arc, OnceLock},
+    os::unix::process::CommandExt,
+    process::{ExitStatus, Output, Stdio},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 use tokio::{
     process::{Child, Command},
     sync::oneshot,
@@ -25,10 +30,15 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::process_table;
+use super::process_table::{self, Mark};
 
-/// It ignores the signals that a command or a terminal may send to the whole group.
-const WATCHER: &str = "trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU; read _; kill -s KILL 0";
+/// It ignores the signals that a command or a terminal may send to the whole group. It looks for
+/// the mark in `$0` several times, since a process may fork as it is found.
+const WATCHER: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU; read _
+[ "$0" ] && for look in 1 2 3; do
+    kill -s KILL $(grep -l "^Max file locks .* $0 " /proc/[0-9]*/limits | cut -d/ -f3)
+done
+kill -s KILL 0"#;
 
 /// Reading the process table costs more than a short command does, so finished commands are
 /// checked for background jobs this many at a time.
@@ -60,20 +70,58 @@ impl Processes {
         }
     }
 
-    /// Starts `command` in a new group.
-    pub(super) fn spawn(&self, mut command: Command) -> io::Result<Job<'_>> {
+    /// Kills every group and refuses new ones, without waiting.
+    pub fn kill_now(&self) {
         let mut state = self.0.lock();
-        if state.killed {
-            return Err(io::Error::other("the generation has ended"));
-        }
-        let group = Arc::new(Group::new()?);
-        let child = command.process_group(group.id.as_raw_pid()).spawn()?;
-        state.groups.push(group.clone());
+        state.killed = true;
+        state
+            .groups
+            .iter()
+            .for_each(|group| group.kill_without_waiting());
+    }
+
+    pub(super) fn is_killed(&self) -> bool {
+        self.0.lock().killed
+    }
+
+    /// Starts `command`, which sets any `mark` itself, in a new group.
+    pub(super) fn spawn(&self, mut command: Command, mark: Option<Mark>) -> io::Result<Job<'_>> {
+        let (group, child) = self.start(mark, |group| command.process_group(group).spawn())?;
         Ok(Job {
             processes: self,
             group,
             child,
         })
+    }
+
+    /// Runs `command` in a new group, and blocks until it has ended or is killed.
+    pub(super) fn output(&self, command: &mut std::process::Command) -> io::Result<Output> {
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        let (group, child) = self.start(None, |group| command.process_group(group).spawn())?;
+        let output = child.wait_with_output();
+        self.0
+            .lock()
+            .groups
+            .retain(|other| !Arc::ptr_eq(other, &group));
+        output
+    }
+
+    fn start<C>(
+        &self,
+        mark: Option<Mark>,
+        spawn: impl FnOnce(i32) -> io::Result<C>,
+    ) -> io::Result<(Arc<Group>, C)> {
+        let mut state = self.0.lock();
+        if state.killed {
+            return Err(io::Error::other("the generation has ended"));
+        }
+        let group = Arc::new(Group::new(mark)?);
+        let child = spawn(group.id.as_raw_pid())?;
+        state.groups.push(group.clone());
+        Ok((group, child))
     }
 
     /// Lets go of the groups of finished commands that have only their watcher left.
@@ -87,6 +135,8 @@ impl Processes {
             // Twice, because one look can miss a job that forks and exits meanwhile.
             for _ in 0..2 {
                 let living = process_table::living().ok()?;
+                let marked = Mark::holders(&marks_of(&idle));
+                idle.retain(|group| marked.iter().all(|(_, mark)| Some(*mark) != group.mark));
                 idle.retain(|group| {
                     living
                         .iter()
@@ -105,11 +155,7 @@ impl Processes {
 
 impl Drop for Processes {
     fn drop(&mut self) {
-        self.0
-            .get_mut()
-            .groups
-            .iter()
-            .for_each(|group| group.kill());
+        self.kill_now();
     }
 }
 
@@ -126,11 +172,16 @@ impl Job<'_> {
         self.child.wait().await
     }
 
-    /// Kills the command and all that it started in its group.
+    /// Kills the command and all that it started, without waiting.
     pub fn kill(&mut self) {
-        self.group.kill();
+        self.group.kill_without_waiting();
         // The command itself may have left the group.
         _ = self.child.start_kill();
+    }
+
+    pub async fn kill_and_wait(&mut self) {
+        _ = self.child.start_kill();
+        kill_and_wait(vec![self.group.clone()]).await;
     }
 
     /// Leaves the background jobs to run until the generation ends, and `background` with them.
@@ -151,6 +202,9 @@ impl Drop for Job<'_> {
 
 struct Group {
     id: Pid,
+    mark: Option<Mark>,
+    /// Some thread is killing the holders of the mark, or has.
+    is_hunted: AtomicBool,
     /// Holds the pipe, as its `stdin`.
     watcher: Mutex<Child>,
     /// Set once the command has finished.
@@ -158,9 +212,13 @@ struct Group {
 }
 
 impl Group {
-    fn new() -> io::Result<Self> {
+    fn new(mark: Option<Mark>) -> io::Result<Self> {
         let watcher = Command::new("/bin/sh")
-            .args(["-c", WATCHER])
+            .args([
+                "-c",
+                WATCHER,
+                &mark.map_or(String::new(), |mark| mark.number.to_string()),
+            ])
             .env_clear()
             .current_dir("/")
             .stdin(Stdio::piped())
@@ -171,12 +229,26 @@ impl Group {
         let id = watcher.id().and_then(|id| Pid::from_raw(id.cast_signed()));
         Ok(Self {
             id: id.expect("a child has an id until it is reaped"),
+            mark,
+            is_hunted: AtomicBool::new(false),
             watcher: Mutex::new(watcher),
             background: OnceLock::new(),
         })
     }
 
-    fn kill(&self) {
+    fn kill_without_waiting(&self) {
+        self.kill_members();
+        if let Some(mark) = self.mark.filter(|_| !self.is_hunted.swap(true, Relaxed)) {
+            thread::spawn(move || {
+                pauses()
+                    .take(20)
+                    .take_while(|_| kill_holders(&[mark]))
+                    .for_each(thread::sleep)
+            });
+        }
+    }
+
+    fn kill_members(&self) {
         let watcher = self.watcher.lock();
         if watcher.id().is_some() {
             // It fails only if nothing is left that we may kill.
@@ -193,19 +265,42 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.kill();
+        self.kill_without_waiting();
     }
 }
 
+fn marks_of(groups: &[Arc<Group>]) -> Vec<Mark> {
+    groups.iter().filter_map(|group| group.mark).collect()
+}
+
+/// Kills the processes that have these marks, and says whether there were any that we may kill.
+fn kill_holders(marks: &[Mark]) -> bool {
+    let killed = Mark::holders(marks)
+        .into_iter()
+        .filter(|(id, _)| kill_process(*id, Signal::KILL).is_ok());
+    killed.count() > 0
+}
+
+fn pauses() -> impl Iterator<Item = Duration> {
+    let doubled = |pause: &Duration| Some((*pause * 2).min(Duration::from_millis(100)));
+    std::iter::successors(Some(Duration::from_micros(250)), doubled)
+}
+
 async fn kill_and_wait(mut groups: Vec<Arc<Group>>) {
-    groups.iter().for_each(|group| group.kill());
+    for group in &groups {
+        group.is_hunted.store(true, Relaxed);
+        group.kill_members();
+    }
     // No event tells of another process's child ending, so this polls. It does so on a thread,
     // in real time, because processes take no notice of a paused tokio clock.
     let (waiter, gone) = oneshot::channel::<()>();
     task::spawn_blocking(move || {
-        let mut pause = Duration::from_micros(250);
-        loop {
+        let mut marks = marks_of(&groups);
+        for pause in pauses() {
             thread::sleep(pause);
+            if !kill_holders(&marks) {
+                marks.clear();
+            }
             groups.retain(|group| !group.reap());
             // What lingers may be zombies, which stay for good where no init reaps them.
             if !groups.is_empty()
@@ -214,10 +309,9 @@ async fn kill_and_wait(mut groups: Vec<Arc<Group>>) {
             {
                 groups.retain(|group| living.iter().any(|process| process.group == group.id));
             }
-            if groups.is_empty() || waiter.is_closed() {
+            if groups.is_empty() && marks.is_empty() || waiter.is_closed() {
                 return;
             }
-            pause = (pause * 2).min(Duration::from_millis(100));
         }
     });
     _ = gone.await;

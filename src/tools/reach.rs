@@ -62,8 +62,8 @@ impl Reach {
         confine(path, resolved.path, self.write_roots(), "written")
     }
 
-    /// Opens `path` for reading, if it is granted.
-    pub(super) fn open(&self, path: &Path) -> io::Result<File> {
+    /// Opens `path` for reading, if it is granted, and gives where it leads.
+    pub(super) fn open(&self, path: &Path) -> io::Result<(PathBuf, File)> {
         // A path with no link or `..` in it is already resolved, and Linux can check that as it
         // opens the file, which saves a system call for each component.
         #[cfg(target_os = "linux")]
@@ -75,10 +75,11 @@ impl Reach {
                 && let Ok(file) =
                     rustix::fs::openat2(rustix::fs::CWD, &plain, READ, Mode::empty(), no_links)
             {
-                return Ok(file.into());
+                return Ok((plain.components().collect(), file.into()));
             }
         }
-        open_resolved(&self.for_reading(path).map_err(io::Error::other)?)
+        let real = self.for_reading(path).map_err(io::Error::other)?;
+        open_resolved(&real).map(|file| (real, file))
     }
 
     fn write_roots(&self) -> impl Iterator<Item = &PathBuf> + Clone {

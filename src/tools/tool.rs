@@ -20,6 +20,45 @@ pub trait Tool: Send + Sync + 'static {
     ///
     /// The future is dropped to cancel. A call is never run a second time.
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a>;
+
+    /// Whether a call may change what other calls see. If so, it runs after the calls that the model
+    /// wrote before it in the same reply, and before those after it. Other calls run side by side.
+    fn changes_things(&self) -> bool {
+        false
+    }
+
+    /// This tool, marked as one that [changes things](Self::changes_things).
+    ///
+    /// ```
+    /// use subagent::{tool_fn, tools::Tool};
+    ///
+    /// let refund = tool_fn("refund", "Refund the order.", |_, (): ()| async { Ok("done") }).in_order();
+    /// assert!(refund.changes_things());
+    /// ```
+    fn in_order(self) -> InOrder<Self>
+    where
+        Self: Sized,
+    {
+        InOrder(self)
+    }
+}
+
+/// What [`Tool::in_order`] returns.
+#[derive(Debug)]
+pub struct InOrder<T>(T);
+
+impl<T: Tool> Tool for InOrder<T> {
+    fn definition(&self) -> Arc<ToolDefinition> {
+        self.0.definition()
+    }
+
+    fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
+        self.0.call(cx, arguments)
+    }
+
+    fn changes_things(&self) -> bool {
+        true
+    }
 }
 
 impl<T: Tool + ?Sized> Tool for Arc<T> {
@@ -29,5 +68,9 @@ impl<T: Tool + ?Sized> Tool for Arc<T> {
 
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         (**self).call(cx, arguments)
+    }
+
+    fn changes_things(&self) -> bool {
+        (**self).changes_things()
     }
 }

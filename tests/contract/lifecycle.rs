@@ -54,9 +54,13 @@ async fn the_output_is_the_last_text_that_is_not_blank() {
     let rig = Rig::new().await;
     let saying = |text| Step::text(text).and_call("nap", json!({"seconds": 0}));
     let report = rig
-        .finish([saying("a"), saying("b"), Step::text(" ")])
+        .finish([
+            saying("a"),
+            saying("b"),
+            Step::text(" ").always(Fault::Truncate),
+        ])
         .await;
-    assert_eq!(report.status, Status::Completed);
+    assert_eq!(report.status, Status::Failed);
     assert_eq!(report.output.as_deref(), Some("b"));
 }
 
@@ -187,8 +191,7 @@ async fn a_shutdown_stops_every_level_alike() {
     let top = rig.start(chain(3, Step::hang())).await;
     settle().await;
     rig.stop().await.unwrap();
-    // The first cause wins.
-    top.cancel().await.unwrap();
+    top.join().await.unwrap();
     for info in rig.tree().await.unwrap() {
         assert_eq!(end(&info), (Status::Stopped, Some(Reason::Shutdown)));
     }
@@ -271,12 +274,12 @@ async fn an_abandoned_cancel_is_not_undone_and_collects_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_same_key_gives_the_same_subagent_while_its_record_exists() {
+async fn the_same_key_gives_the_same_subagent_also_once_its_record_is_gone() {
     let rig = Rig::new().await;
     let keyed = async || rig.spawn(task([]).key("order-88")).await.unwrap().id();
     assert_eq!([keyed().await, keyed().await], [id(1); 2]);
     assert_eq!(rig.run(task([]).key("order-88")).await.unwrap().id, id(1));
-    assert_eq!(keyed().await, id(2));
+    assert_eq!(keyed().await, id(1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -46,6 +46,7 @@ async fn a_run_is_archived_whole_though_nobody_collects_it() {
         "toolStart",
         "toolResult",
         "message",
+        "answered",
     ];
     assert_eq!(log.len(), kinds.len());
     assert!(

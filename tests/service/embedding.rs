@@ -81,7 +81,7 @@ async fn run_serves_past_the_record_limit_and_usage_outlives_the_records() {
 }
 
 #[tokio::test]
-async fn a_key_gives_the_same_subagent_while_its_record_exists_and_usage_survives_reopening() {
+async fn a_key_gives_the_same_subagent_and_usage_survives_reopening() {
     let (model, storage) = (ScriptedModel::new(), tempfile::tempdir().unwrap());
     let (supervisor, session) = open(builder(&model).archive(storage.path())).await;
     let keyed = || task([Step::text("fine")]).key("order-88");
@@ -99,7 +99,7 @@ async fn a_key_gives_the_same_subagent_while_its_record_exists_and_usage_survive
         ),
         (1, 1)
     );
-    assert_ne!(session.run(keyed()).await.unwrap().id, first.id());
+    assert_eq!(session.run(keyed()).await.unwrap().id, first.id());
 }
 
 #[tokio::test(start_paused = true)]
@@ -594,12 +594,10 @@ async fn the_changes_of_one_turn_land_in_call_order_also_around_a_denied_one() {
 async fn a_known_key_gives_its_subagent_even_if_the_task_could_not_start_again() {
     let (_supervisor, session) = open(builder(&ScriptedModel::new())).await;
     let first = session.spawn(task([]).key("k")).await.unwrap();
-    let again = session.spawn(Task::new("gone", "Again.").key("k")).await;
+    let again = session.spawn(task([]).model("no/such").key("k")).await;
     assert_eq!(again.unwrap().id(), first.id());
-    let other = session
-        .spawn(Task::new("gone", "Again.").key("other"))
-        .await;
-    assert_eq!(other.unwrap_err().code, Code::UnknownAgent);
+    let other = session.spawn(task([]).model("no/such").key("other")).await;
+    assert_eq!(other.unwrap_err().code, Code::UnknownModel);
 }
 
 #[tokio::test(start_paused = true)]

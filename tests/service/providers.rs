@@ -39,9 +39,9 @@ async fn a_broken_reply_never_completes_and_none_of_it_runs() {
 #[tokio::test(start_paused = true)]
 async fn a_reply_without_text_never_completes() {
     assert_ended(
-        &run(&ScriptedModel::new(), [Step::text(" \n")]).await,
+        &run(&ScriptedModel::new(), [Step::text(" \n"), Step::text("")]).await,
         Reason::EmptyReply,
-        "any text",
+        "no answer",
     );
 }
 

@@ -9,12 +9,12 @@ use super::Client;
 use crate::{
     actors::{
         plan::{Plan, Planner},
-        session::{AwaitedSpawn, Awaiting, Seen, Work},
+        session::{AwaitedSpawn, Awaiting, Begun, Seen, Work},
     },
     config::{self, Definitions},
     protocol::{
-        Agent, Code, Error, Limits, Record, Result, SubagentId, Task, Transcript, catalogue,
-        check_prompt,
+        Agent, Bounds, Code, Error, Keyed, Limits, Record, Report, Result, SubagentId, Task,
+        Transcript, catalogue, check_prompt,
     },
     store::run,
 };
@@ -26,6 +26,10 @@ impl Client {
             env: &self.session.env,
             definitions,
             parent,
+            ceiling: self
+                .within
+                .as_ref()
+                .and_then(|(job, _)| job.plan.ceiling.as_ref()),
         }
     }
 
@@ -79,20 +83,34 @@ impl Client {
         })
     }
 
-    pub async fn spawn(&self, mut task: Task) -> Result<Seen> {
-        let (caller, work) = (self.caller, self.plan(None, &mut task).await);
+    /// For a task without a key.
+    pub async fn spawn(&self, task: Task) -> Result<Seen> {
+        match self.spawn_once(task).await? {
+            Begun::OnRecord(seen) => Ok(seen),
+            Begun::Earlier(..) => unreachable!("only a key knows of earlier work"),
+        }
+    }
+
+    pub async fn spawn_once(&self, mut task: Task) -> Result<Begun<Seen>> {
+        let (caller, keyed, work) = (self.caller, task.keyed(), self.plan(None, &mut task).await);
         self.session
-            .change(move |state| state.spawn(caller, task, work))
+            .change(move |state| state.spawn(caller, task, keyed, work))
             .await
     }
 
-    /// A spawn and the first half of a join, in one step, so that nobody can remove the subagent
-    /// in between. In a full session it may wait for room first.
-    pub async fn spawn_and_wait(&self, mut task: Task, how: Awaiting) -> Result<Vec<Result<Seen>>> {
+    /// Spawns and joins, in one step so that nobody can remove the subagent in between, and reads
+    /// up to `max_bytes` of the output. In a full session it may wait for room first.
+    pub async fn spawn_and_join(
+        &self,
+        mut task: Task,
+        how: Awaiting,
+        max_bytes: usize,
+    ) -> Result<Report> {
         let (reply, joining) = oneshot::channel();
         let spawn = AwaitedSpawn {
             caller: self.caller,
             within: self.within.clone(),
+            keyed: task.keyed(),
             work: self.plan(None, &mut task).await,
             task,
             how,
@@ -109,6 +127,10 @@ impl Client {
             joining = joining => joining.map_err(|_| self.session.closed())??,
             () = &mut time_is_up => return Err(Code::Busy.with("the session is full: try again")),
         };
+        let joining = match joining {
+            Begun::OnRecord(joining) => joining,
+            Begun::Earlier(key, report) => return self.earlier_report(key, report).await,
+        };
         let give_up = async {
             tokio::select! {
                 biased;
@@ -116,7 +138,8 @@ impl Client {
                 () = self.steered(), if how.ends_at_steer => false,
             }
         };
-        Ok(joining.until(give_up).await?.seen)
+        let seen = joining.until(give_up).await?.seen;
+        self.collect(seen, |_| vec![max_bytes]).await?.remove(0)
     }
 
     pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {
@@ -126,7 +149,7 @@ impl Client {
             .read(move |state| state.tree.resumable(caller, id).cloned())
             .await?;
         check_prompt("prompt", &prompt)?;
-        let work = self.followup(record, Some(prompt)).await?;
+        let work = self.followup(record, Some(prompt), None).await?;
         self.session
             .change(move |state| state.resume(caller, id, work))
             .await
@@ -134,7 +157,19 @@ impl Client {
 
     /// Gives the main agent a prompt. Its history goes on, and so do its agent, model and thinking
     /// level unless `task` names others.
-    pub async fn prompt_main(&self, mut task: Task) -> Result<Seen> {
+    pub async fn prompt_main(&self, task: Task) -> Result<Begun<Seen>> {
+        // The same words for a subagent are another task.
+        let keyed = task.keyed().map(|keyed| Keyed {
+            task: keyed.task ^ 1,
+            ..keyed
+        });
+        let (caller, work) = (self.caller, self.plan_main(task).await);
+        self.session
+            .change(move |state| state.prompt_main(caller, keyed, work))
+            .await
+    }
+
+    async fn plan_main(&self, mut task: Task) -> Result<Work> {
         let last = self
             .session
             .peek(|state| Ok(state.tree.get(SubagentId::MAIN).cloned()))
@@ -155,7 +190,7 @@ impl Client {
             task.thinking = task.thinking.or(setup.thinking);
         }
         let main = (task.agent == "main").then(config::main_agent);
-        let (caller, mut work) = (self.caller, self.plan(main.as_ref(), &mut task).await?);
+        let mut work = self.plan(main.as_ref(), &mut task).await?;
         if let Some(last) = last.filter(|last| last.latest.has_ended()) {
             let transcript = if last.history.exists() {
                 self.history(&last).await?
@@ -173,25 +208,47 @@ impl Client {
             }
             work.history = Some((transcript, last));
         }
-        self.session
-            .change(move |state| state.prompt_main(caller, work))
-            .await
+        Ok(work)
     }
 
-    /// Carries on the work that was cut off: the main agent's if `main`, else the subagents'.
+    /// Carries on the work that was cut off: if `main`, the main agent and what it began, and
+    /// otherwise the subagents.
     ///
     /// All begin in one step, so that no parent finds a child that is about to go on ended.
     pub async fn carry_on(&self, main: bool) -> Result<Vec<Result<Seen>>> {
+        const MAIN: SubagentId = SubagentId::MAIN;
         let cut_off = self.session.peek(move |state| {
-            let wanted = state.tree.cut_off().filter(|record| match record.id {
-                SubagentId::MAIN => main && record.history.exists(),
-                _ => !main,
-            });
-            Ok(Vec::from_iter(wanted.cloned()))
+            let agent = state.tree.get(MAIN);
+            let can_go_on = agent.is_some_and(|it| it.latest.is_cut_off() && it.history.exists());
+            // Its children work in its folder or worktree, which only its own generation sets up.
+            let has_own_site = agent.is_some_and(|it| it.setup.worktree || it.setup.cwd.is_some());
+            let wanted = state
+                .tree
+                .cut_off()
+                .filter(|record| match record.latest.payer {
+                    MAIN if main => can_go_on,
+                    MAIN => record.id != MAIN && !has_own_site,
+                    _ => !main,
+                });
+            let had = |record: &Arc<Record>| {
+                (
+                    record.clone(),
+                    state.tree.bounds_before(record, &state.bounds),
+                )
+            };
+            Ok((Vec::from_iter(wanted.map(had)), state.bounds.clone()))
         });
+        let ((cut_off, now), lifted) = (cut_off.await?, &self.session.env.options.lifted);
         let (caller, mut works) = (self.caller, Vec::new());
-        for record in cut_off.await? {
-            works.push((record.id, self.followup(record, None).await));
+        for (record, had) in cut_off {
+            let id = record.id;
+            let work = async {
+                let ceiling = had
+                    .continued(&now, lifted)
+                    .map_err(|it| it.code.with(format!("{id} cannot go on: {it}")))?;
+                self.followup(record, None, Some(&ceiling.into())).await
+            };
+            works.push((id, work.await));
         }
         self.session
             .change(move |state| {
@@ -208,11 +265,17 @@ impl Client {
             .await
     }
 
-    async fn followup(&self, record: Arc<Record>, prompt: Option<String>) -> Result<Work> {
+    async fn followup(
+        &self,
+        record: Arc<Record>,
+        prompt: Option<String>,
+        ceiling: Option<&Arc<Bounds>>,
+    ) -> Result<Work> {
         record.require_history()?;
-        let plan = self
-            .planner(&*self.definitions().await)
-            .next(&record.setup)?;
+        let definitions = self.definitions().await;
+        let mut planner = self.planner(&definitions);
+        planner.ceiling = ceiling.or(planner.ceiling);
+        let plan = planner.next(&record.setup)?;
         let transcript = self.history(&record).await?;
         Ok(Work {
             notes: self.changed_agents(&plan, &transcript).await,

@@ -4,7 +4,7 @@ use std::{future::pending, time::Duration};
 
 use super::Client;
 use crate::{
-    actors::session::{Seen, Waited},
+    actors::session::{Seen, Ticket, Waited},
     protocol::{Access, Report, Result, SubagentId, WaitFor},
 };
 
@@ -33,11 +33,8 @@ impl Client {
     ) -> Result<Waited> {
         let (caller, within) = (self.caller, self.within.clone());
         let joining = self.session.peek(move |state| {
-            let ids = ids.unwrap_or_else(|| {
-                let children = state.tree.children(caller.id);
-                let uncollected = children.filter(|child| !child.collected_by(caller));
-                uncollected.map(|child| child.id).collect()
-            });
+            let ids =
+                ids.unwrap_or_else(|| state.tree.uncollected(caller).map(|it| it.id).collect());
             let joining = state.join(caller, &ids, Access::Own, wait_for);
             if let Some((job, call)) = within.filter(|_| limit != Some(Duration::ZERO)) {
                 state.awaits_children(&job, call, &joining, true);
@@ -90,7 +87,7 @@ impl Client {
         let mut reports = Vec::with_capacity(seen.len());
         for (seen, share) in seen.into_iter().zip(shares) {
             reports.push(match seen {
-                Ok(seen) => Ok(self.report(&seen, share).await),
+                Ok(seen) => self.report(&seen, share).await,
                 Err(error) => Err(error),
             });
         }
@@ -98,10 +95,10 @@ impl Client {
         let ended = reports.iter_mut().flatten();
         let ended = Vec::from_iter(ended.filter(|report| report.status.has_ended()));
         let runs = ended.iter().map(|report| report.run.clone()).collect();
-        let (caller, call) = (self.caller, self.call());
+        let (caller, (viewer, ticket)) = (self.caller, self.viewer());
         let collected = self
             .session
-            .call(move |state, reply| state.collect(caller, call, runs, reply));
+            .call(move |state, reply| state.collect(caller, viewer, runs, reply));
         match collected.await {
             Ok(true) => ended
                 .into_iter()
@@ -110,6 +107,7 @@ impl Client {
             // The journal fails, or the session has closed since: no receipt is promised.
             Ok(false) | Err(_) => {}
         }
+        ticket.into_iter().for_each(Ticket::keep);
         Ok(reports)
     }
 }

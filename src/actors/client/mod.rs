@@ -10,7 +10,7 @@ use super::{
     Subscription,
     job::Job,
     opening,
-    session::{Seen, SessionRef, State},
+    session::{Seen, SessionRef, State, Ticket, Viewer},
 };
 use crate::{
     protocol::{
@@ -36,8 +36,16 @@ impl Client {
         }
     }
 
-    fn call(&self) -> Option<u32> {
-        self.within.as_ref().map(|(_, call)| *call)
+    /// On what it depends whether an end that this call shows counts as seen. Keep the ticket, if
+    /// there is one, once the caller has the reply.
+    fn viewer(&self) -> (Viewer, Option<Ticket>) {
+        match &self.within {
+            Some((_, call)) => (Viewer::Call(*call), None),
+            None => {
+                let ticket = self.session.ticket();
+                (Viewer::Outside(ticket.number), Some(ticket))
+            }
+        }
     }
 
     pub fn info(&self, seen: &Seen) -> Info {
@@ -63,10 +71,13 @@ impl Client {
     }
 
     pub async fn inspect(&self, id: SubagentId) -> Result<Inspection> {
-        let (caller, call) = (self.caller, self.call());
-        self.session
-            .read(move |state| state.inspect(caller, call, id))
+        let (caller, (viewer, ticket)) = (self.caller, self.viewer());
+        let inspection = self
+            .session
+            .read(move |state| state.inspect(caller, viewer, id));
+        inspection
             .await
+            .inspect(|_| ticket.into_iter().for_each(Ticket::keep))
     }
 
     pub async fn remove(&self, id: SubagentId) -> Result<(Seen, Vec<SubagentId>)> {
@@ -119,10 +130,20 @@ impl Client {
     }
 
     pub async fn notices(&self) -> Result<Vec<Notice>> {
-        let caller = self.caller;
-        self.session
-            .change(move |state| Ok(state.rules().take_notices(caller, true)))
-            .await
+        let (caller, ticket) = (self.caller, self.session.ticket());
+        let number = ticket.number;
+        let notices = self
+            .session
+            .change(move |state| Ok(state.take_notices(caller, number)));
+        notices.await.inspect(|_| ticket.keep())
+    }
+
+    pub async fn expire(&self) -> Result<()> {
+        let expire = |state: &mut State| {
+            state.rules().expire();
+            Ok(())
+        };
+        self.session.peek(expire).await
     }
 
     pub async fn stop(&self) -> Result<()> {

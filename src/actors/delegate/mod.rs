@@ -13,7 +13,11 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub(crate) use self::single::Audience;
-use super::{Client, job::Job, toolbox::Offered};
+use super::{
+    Client,
+    job::Job,
+    toolbox::{Effect, Offered},
+};
 use crate::{
     protocol::{
         Code, DELEGATE_TOOL, Info, Result, SUBAGENT_TOOL, SubagentId, ToolDefinition,
@@ -89,9 +93,9 @@ pub(super) fn tools(job: &Arc<Job>) -> impl Iterator<Item = Offered> {
     });
     let own = (DEFINITIONS.iter()).filter(|(tool, _)| job.plan.setup.has_tool(tool.name()));
     own.map(|(tool, definition)| Offered {
-        is_wait: match tool {
-            Delegation::Delegate => |_| true,
-            _ => is_join,
+        effect: match tool {
+            Delegation::Delegate => |_| Effect::Waits,
+            _ => effect_of_action,
         },
         ..Offered::own(Arc::new(DelegationTool {
             job: job.clone(),
@@ -101,9 +105,11 @@ pub(super) fn tools(job: &Arc<Job>) -> impl Iterator<Item = Offered> {
     })
 }
 
-fn is_join(arguments: &str) -> bool {
-    let call = serde_json::from_str(arguments).map(|json| wire::full::parse(json, 0));
-    matches!(call, Ok(Ok((_, wire::full::Call::Join { .. }))))
+fn effect_of_action(arguments: &str) -> Effect {
+    match serde_json::from_str(arguments).map(|json| wire::full::parse(json, 0)) {
+        Ok(Ok((_, wire::full::Call::Join { .. }))) => Effect::Waits,
+        _ => Effect::Manages,
+    }
 }
 
 struct DelegationTool {

@@ -59,8 +59,7 @@ impl Client {
             ends_at_steer: manages_children,
             cancels_if_abandoned: cx.is_none() && !manages_children,
         };
-        let seen = self.spawn_and_wait(task, how).await?;
-        let child = self.collect(seen, |_| vec![max_bytes]).await?.remove(0)?;
+        let child = self.spawn_and_join(task, how, max_bytes).await?;
         if cx.is_none() && !child.status.has_ended() {
             return Err(wire::delegate::call_again(&child, manages_children));
         }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{
-    Seen, State,
+    Begun, Seen, State,
     active::{Active, Course},
 };
 use crate::{
@@ -17,8 +17,8 @@ use crate::{
         subagent,
     },
     protocol::{
-        Caller, Code, Entry, Followup, NewSubagent, Place, Record, Result, Status, SubagentId,
-        Task, Transcript, notes, wire::flat,
+        Caller, Code, Entry, Followup, Keyed, NewSubagent, Place, Record, Result, Status,
+        SubagentId, Task, Transcript, notes, wire::flat,
     },
     store::run,
 };
@@ -37,14 +37,20 @@ pub struct Work {
 
 impl State {
     /// A known key gives its subagent, even if the task could not be planned again.
-    pub fn spawn(&mut self, caller: Caller, task: Task, work: Result<Work>) -> Result<Seen> {
-        if let Some(id) = task.key.as_deref().and_then(|key| self.tree.keyed(key)) {
-            return self.look(caller, id);
+    pub fn spawn(
+        &mut self,
+        caller: Caller,
+        task: Task,
+        keyed: Option<Keyed>,
+        work: Result<Work>,
+    ) -> Result<Begun<Seen>> {
+        if let Some(known) = self.look_up_key(keyed.as_ref())? {
+            return Ok(known);
         }
-        self.accept(caller, work?, |state, first| {
+        let spawned = self.accept(caller, work?, |state, first| {
+            let first = Followup { keyed, ..first };
             let new = NewSubagent {
                 label: task.label.as_deref().unwrap_or(&task.agent),
-                key: task.key.as_deref(),
                 max_records: if task.flat {
                     flat::MAX_RECORDS
                 } else {
@@ -56,7 +62,8 @@ impl State {
             let (id, removed) = state.rules().spawn(caller, new)?;
             state.forget(&removed);
             Ok(id)
-        })
+        });
+        spawned.map(Begun::OnRecord)
     }
 
     pub fn resume(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
@@ -66,10 +73,22 @@ impl State {
         })
     }
 
-    pub fn prompt_main(&mut self, caller: Caller, work: Work) -> Result<Seen> {
-        self.accept(caller, work, |state, next| {
-            state.rules().prompt_main(next).map(|()| SubagentId::MAIN)
-        })
+    pub fn prompt_main(
+        &mut self,
+        caller: Caller,
+        keyed: Option<Keyed>,
+        work: Result<Work>,
+    ) -> Result<Begun<Seen>> {
+        if let Some(known) = self.look_up_key(keyed.as_ref())? {
+            return Ok(known);
+        }
+        let prompted = self.accept(caller, work?, |state, next| {
+            let last = state.tree.get(SubagentId::MAIN).cloned();
+            state.rules().prompt_main(Followup { keyed, ..next })?;
+            last.inspect(|last| state.keep_report(last));
+            Ok(SubagentId::MAIN)
+        });
+        prompted.map(Begun::OnRecord)
     }
 
     pub fn carry_on(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
@@ -109,6 +128,9 @@ impl State {
                 .workspace()
                 .filter(|now| Some(*now) != self.tree.workspace.as_deref())
                 .map(Into::into),
+            bounds: Some(self.bounds.clone()).filter(|now| Some(now) != self.tree.bounds.as_ref()),
+            ceiling: work.plan.ceiling.clone(),
+            keyed: None,
         };
         let id = decide(self, followup)?;
 
@@ -130,11 +152,12 @@ impl State {
                 ..Course::default()
             },
             waits: Default::default(),
-            queue: Default::default(),
+            held_back: 0,
             shown: Vec::new(),
             last_tools: Default::default(),
             joiners: Vec::new(),
             stop: None,
+            closing_worktree: None,
             archive_failure: None,
             earlier_runs: before
                 .iter()
@@ -157,13 +180,10 @@ impl State {
 
     fn job(&self, record: &Record, plan: Plan) -> Arc<Job> {
         let (id, session) = (record.id, &self.me.env.id);
-        // Top-level work belongs to the main agent only if that began it.
-        let began_by_parent =
-            record.parent != SubagentId::MAIN || record.latest.payer == SubagentId::MAIN;
         let parent = self
             .active
             .get(&record.parent)
-            .filter(|_| began_by_parent)
+            .filter(|_| record.works_for_parent())
             .map(|parent| parent.job.clone());
         let mut ancestors: Vec<_> = self.tree.lineage(record.parent).collect();
         ancestors.reverse();
@@ -196,6 +216,7 @@ impl State {
             deltas: Default::default(),
             site: Default::default(),
             scope: Default::default(),
+            processes: Default::default(),
             isolation: Mutex::new(Isolation {
                 known: record.worktree.as_deref().cloned(),
                 open: None,
@@ -225,13 +246,20 @@ impl State {
         if let Some(prompt) = prompt {
             return self.append(id, notes::prompt(prompt, notes), false);
         }
+        self.append(id, Entry::Continued {}, false);
         let lost_calls = self.close_calls(id, true);
+        let answer = self.active(id).transcript.answer();
+        self.active(id).course.answered = answer.is_some();
+        if let Some(mut answer) = answer {
+            self.active(id).course.mistakes = job.plan.check_answer(&self.me.env, &mut answer);
+            self.say(id, answer);
+        }
         let Active {
             transcript, course, ..
         } = self.active(id);
         course.calls = transcript.last_calls().count() as u32;
-        // A model that only waited has missed nothing, and need not hear of the restart.
-        if lost_calls || course.calls == 0 {
+        // A model that only waited, or had answered, has missed nothing and need not hear of the restart.
+        if lost_calls || course.calls == 0 && !course.answered {
             notes.insert(0, notes::CONTINUE.into());
         } else {
             course.recap = false;

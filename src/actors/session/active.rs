@@ -1,7 +1,7 @@
 //! What a session holds for a generation while that is active.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -14,6 +14,7 @@ use super::join::Joiner;
 use crate::{
     actors::{job::Job, semaphore::Slot, subagent},
     protocol::{RunId, Timestamp, Transcript},
+    tools::Processes,
 };
 
 pub struct Active {
@@ -29,13 +30,15 @@ pub struct Active {
     pub course: Course,
     /// The calls of the current turn that do nothing but wait.
     pub waits: BTreeMap<u32, Wait>,
-    /// Its unfinished calls that go one after the other, so that all but the first wait too.
-    pub queue: BTreeSet<u32>,
+    /// How many calls of the current turn cannot begin until others are over.
+    pub held_back: usize,
     /// What each call's result will show the model, to be recorded along with that result.
     pub shown: Vec<(u32, Shown)>,
     pub last_tools: VecDeque<String>,
     pub joiners: Vec<Joiner>,
     pub stop: Option<Stop>,
+    /// The git that closes its worktree, once its own processes are gone.
+    pub closing_worktree: Option<Arc<Processes>>,
     pub archive_failure: Option<String>,
     /// The runs that its record needed before this generation.
     pub earlier_runs: Vec<Uuid>,
@@ -57,6 +60,8 @@ pub struct Course {
     /// What is wrong with that answer.
     pub mistakes: Option<String>,
     pub invalid_answers: u32,
+    /// The last reply had neither a call nor an answer.
+    pub lacked_answer: bool,
     /// How many tool calls its replies have asked for.
     pub calls: u32,
 }
@@ -84,6 +89,7 @@ pub enum Stop {
     /// Its tasks and processes are gone or, if not `in_time`, given up on.
     Confirmed {
         in_time: bool,
+        grace_until: Instant,
     },
     /// Its worktree is being closed, or its files written.
     Finishing,
@@ -102,9 +108,8 @@ impl Active {
 
     /// Whether it has unfinished calls, and all of them only wait.
     pub fn only_waits(&self) -> bool {
-        let behind = self.queue.iter().skip(1);
-        let waiting = self.waits.len() + behind.filter(|it| !self.waits.contains_key(it)).count();
-        waiting > 0 && waiting == self.transcript.open_calls().count()
+        !self.waits.is_empty()
+            && self.waits.len() + self.held_back >= self.transcript.open_calls().count()
     }
 }
 
@@ -112,6 +117,8 @@ impl Drop for Active {
     /// Also when the session dies: blocking tools, which cannot be aborted, watch the token.
     fn drop(&mut self) {
         self.job.cancel.cancel();
+        self.job.processes.kill_now();
+        self.closing_worktree.iter().for_each(|git| git.kill_now());
         self.job.deltas.close();
         self.job.signals.change(|flags| flags.over = true);
     }

@@ -8,10 +8,10 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Joining, State, Work, active::Wait};
+use super::{Begun, Joining, State, Work, active::Wait};
 use crate::{
     actors::job::Job,
-    protocol::{Access, Awaited, Caller, Code, Record, Result, SubagentId, Task, WaitFor},
+    protocol::{Access, Awaited, Caller, Code, Keyed, Record, Result, SubagentId, Task, WaitFor},
 };
 
 pub struct AwaitedSpawn {
@@ -19,9 +19,10 @@ pub struct AwaitedSpawn {
     /// The generation and the tool call that wait, unless the caller is outside.
     pub within: Option<(Arc<Job>, u32)>,
     pub task: Task,
+    pub keyed: Option<Keyed>,
     pub work: Result<Work>,
     pub how: Awaiting,
-    pub reply: oneshot::Sender<Result<Joining>>,
+    pub reply: oneshot::Sender<Result<Begun<Joining>>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -95,6 +96,10 @@ impl State {
             && self.tree.awaited_children(spawn.caller.id).any(will_free)
             && spawn.work.is_ok()
             && self.existing(spawn).is_none()
+            && spawn
+                .keyed
+                .as_ref()
+                .is_none_or(|keyed| self.tree.keys.find(keyed) == Ok(None))
     }
 
     fn is_joined(&self, id: SubagentId) -> bool {
@@ -114,30 +119,30 @@ impl State {
             spawn.within.is_some() || !is_over && !self.is_joined(child.id)
         };
         let call = spawn.task.awaited.as_ref().filter(|_| spawn.how.again);
-        let by_call = call.and_then(|call| {
-            Some(
-                self.tree
-                    .awaited_by(spawn.caller.id, call)
-                    .find(is_left)?
-                    .id,
-            )
-        });
-        by_call.or_else(|| self.tree.keyed(spawn.task.key.as_deref()?))
+        Some(
+            self.tree
+                .awaited_by(spawn.caller.id, call?)
+                .find(is_left)?
+                .id,
+        )
     }
 
     fn start_awaited(&mut self, spawn: AwaitedSpawn) {
         let (caller, how, existing) = (spawn.caller, spawn.how, self.existing(&spawn));
-        let id = self.outbox.health().and_then(|()| match existing {
-            Some(id) => Ok(id),
-            None => Ok(self.spawn(caller, spawn.task, spawn.work)?.record.id),
+        let begun = self.outbox.health().and_then(|()| match existing {
+            Some(id) => self.look(caller, id).map(Begun::OnRecord),
+            None => self.spawn(caller, spawn.task, spawn.keyed, spawn.work),
         });
-        let joining = id.map(|id| {
-            let mut joining = self.join(caller, &[id], Access::Own, WaitFor::All);
-            joining.cancels = how.cancels_if_abandoned.then_some((caller, id));
-            if let Some((job, call)) = &spawn.within {
-                self.awaits_children(job, *call, &joining, how.ends_at_steer);
-            }
-            joining
+        let joining = begun.map(|begun| {
+            begun.map(|seen| {
+                let id = seen.record.id;
+                let mut joining = self.join(caller, &[id], Access::Own, WaitFor::All);
+                joining.cancels = how.cancels_if_abandoned.then_some((caller, id));
+                if let Some((job, call)) = &spawn.within {
+                    self.awaits_children(job, *call, &joining, how.ends_at_steer);
+                }
+                joining
+            })
         });
         self.after_write(move |_, written| drop(spawn.reply.send(written.and(joining))));
     }

@@ -6,7 +6,8 @@ use super::{State, active::Shown, handle::Reply};
 use crate::{
     actors::{Delta, Feed, Subscription},
     protocol::{
-        Access, Caller, History, Inspection, Record, Result, RunId, SubagentId, Transcript, text,
+        Access, Caller, History, Inspection, Notice, Record, Result, RunId, SubagentId, Transcript,
+        text,
     },
 };
 
@@ -17,6 +18,15 @@ pub struct Seen {
     pub depth: usize,
     /// The whole output, where that is in memory.
     pub output: Option<Arc<str>>,
+}
+
+/// The call that shows a caller an end, and on which it depends whether that counts.
+#[derive(Clone, Copy)]
+pub enum Viewer {
+    /// A tool call. It counts with the call's result.
+    Call(u32),
+    /// A call from outside, by its ticket. It counts unless the call is abandoned.
+    Outside(u64),
 }
 
 impl State {
@@ -75,8 +85,9 @@ impl State {
         Ok((seen, removed.iter().map(|record| record.id).collect()))
     }
 
-    /// Frees what memory holds for records that have been removed.
+    /// Frees what memory holds for records that have been removed, except for keys' reports.
     pub(super) fn forget(&mut self, removed: &[Arc<Record>]) {
+        removed.iter().for_each(|record| self.keep_report(record));
         for run in removed.iter().flat_map(|record| record.runs()) {
             self.inline.remove(&run.run);
         }
@@ -86,12 +97,12 @@ impl State {
     pub fn collect(
         &mut self,
         caller: Caller,
-        call: Option<u32>,
+        viewer: Viewer,
         ended: Vec<RunId>,
         reply: Reply<bool>,
     ) {
         for run in ended {
-            self.show(caller, call, Shown::Result(run));
+            self.show(caller, viewer, Shown::Result(run));
         }
         self.after_write(move |state, written| {
             let is_written = written.is_ok();
@@ -99,10 +110,31 @@ impl State {
         });
     }
 
-    /// What a tool call shows its model takes effect with that call's result, and not without it.
-    fn show(&mut self, caller: Caller, call: Option<u32>, shown: Shown) {
-        let Some(call) = call else {
-            return self.note_shown(caller, shown);
+    pub fn take_notices(&mut self, caller: Caller, ticket: u64) -> Vec<Notice> {
+        let notices = self.rules().take_notices(caller, true);
+        for notice in &notices {
+            let subject = (notice.subagent_id, notice.generation, caller.party);
+            self.unconfirmed.hold(ticket, subject, false, [notice.kind]);
+        }
+        notices
+    }
+
+    fn show(&mut self, caller: Caller, viewer: Viewer, shown: Shown) {
+        let call = match viewer {
+            Viewer::Call(call) => call,
+            Viewer::Outside(ticket) => {
+                let (Shown::Result(run) | Shown::End(run)) = &shown;
+                let record = self
+                    .tree
+                    .get(run.subagent)
+                    .filter(|it| it.latest.run == *run);
+                let collects = matches!(shown, Shown::Result(_));
+                if let Some(record) = record.filter(|it| collects || it.parent == caller.id) {
+                    self.unconfirmed
+                        .hold_end(ticket, record, caller.party, collects);
+                }
+                return self.note_shown(caller, shown);
+            }
         };
         if let Some(own) = self
             .active
@@ -116,7 +148,7 @@ impl State {
     pub fn inspect(
         &mut self,
         caller: Caller,
-        call: Option<u32>,
+        viewer: Viewer,
         id: SubagentId,
     ) -> Result<Inspection> {
         let Seen { record, depth, .. } = self.look(caller, id)?;
@@ -140,7 +172,7 @@ impl State {
                     inspection.cwd.clone_from(&site.cwd);
                 }
             }
-            None => self.show(caller, call, Shown::End(record.latest.run.clone())),
+            None => self.show(caller, viewer, Shown::End(record.latest.run.clone())),
         }
         Ok(inspection)
     }

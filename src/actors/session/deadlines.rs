@@ -21,7 +21,7 @@ impl State {
             self.deadlines.due.remove(&(due, id));
         }
         let record = self.record_of(id);
-        let works = record.latest.goes_on() && record.latest.live.working_since.is_some();
+        let works = record.latest.goes_on() && record.latest.effort.working_since.is_some();
         let Some(timeout_ms) = record.timeout_ms(&self.limits).filter(|_| works) else {
             return;
         };

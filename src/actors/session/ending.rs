@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
+use futures::future::OptionFuture;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Seen, State, active::Stop};
 use crate::{
@@ -30,8 +31,11 @@ impl State {
     /// The generation's tasks and processes are gone or, if not `in_time`, given up on.
     pub fn stopped(&mut self, job: &Job, in_time: bool) {
         let active = self.active(job.id());
-        if !active.is_given_up() {
-            active.stop = Some(Stop::Confirmed { in_time });
+        if let Some(Stop::Asked { grace_until }) = active.stop {
+            active.stop = Some(Stop::Confirmed {
+                in_time,
+                grace_until,
+            });
             self.try_finish(job.id());
         }
     }
@@ -45,23 +49,34 @@ impl State {
         else {
             return;
         };
-        let Some(confirmed @ Stop::Confirmed { in_time }) = active.stop else {
+        let Some(
+            confirmed @ Stop::Confirmed {
+                in_time,
+                grace_until,
+            },
+        ) = active.stop
+        else {
             return;
         };
         active.stop = Some(Stop::Finishing);
         let job = active.job.clone();
         let mut isolation = job.isolation.lock();
-        let Some((open, known)) = isolation.open.take().zip(isolation.known.clone()) else {
+        let Some((mut open, known)) = isolation.open.take().zip(isolation.known.clone()) else {
             return self.seal(id, in_time);
         };
-        let job = job.clone();
-        self.me.env.shared.disk.spawn(move || {
+        open.git.processes = Default::default();
+        let (job, git) = (job.clone(), open.git.processes.clone());
+        active.closing_worktree = Some(git.clone());
+        let disk = self.me.env.shared.disk.clone();
+        tokio::spawn(async move {
             // A tool that is still blocked may yet change the worktree.
-            let changes = if in_time {
-                open.close()
-            } else {
-                Some("unknown: a tool was still at work".into())
+            let closing = in_time.then(|| timeout_at(grace_until, disk.run(|| open.close())));
+            let changes = match OptionFuture::from(closing).await {
+                Some(Ok(Ok(changes))) => changes,
+                Some(_) => Some("unknown: git could not check them in time".into()),
+                None => Some("unknown: a tool was still at work".into()),
             };
+            git.kill_now();
             let kept = changes.is_some().then_some(Worktree { changes, ..known });
             job.tell(move |state, job| {
                 state.isolated(job, kept);
@@ -123,7 +138,11 @@ impl State {
             checkpoint: None,
         };
         if let Some(failure) = &active.archive_failure {
-            (outcome, saved) = (Reason::Archive.because(failure), Saved::Log);
+            saved = Saved::Log;
+            // Success needs its files. Any other final end stands, or reopening would undo it.
+            if outcome.reason.is_none() || !outcome.is_final() {
+                outcome = Reason::Archive.because(failure);
+            }
         } else if self.me.env.storage().is_some() {
             kept.output = None;
         } else if saved == Saved::Checkpoint && active.transcript.bytes() > MAX_INLINE_BYTES {

@@ -4,7 +4,7 @@ use std::{
     ops::Deref,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
-use super::{State, Step, slots::Gate};
+use super::{State, Step, Ticket, slots::Gate};
 use crate::{
     actors::{
         Approval, Approvals, Delta, Feed, Subscription,
@@ -38,6 +38,7 @@ pub struct Inner {
     /// What is streaming in for each active subagent. Reading it takes no message.
     pub progress: DashMap<SubagentId, Arc<Progress>>,
     actor: ActorRef<Step>,
+    tickets: AtomicU64,
     closing: AtomicBool,
     closed_cleanly: AtomicBool,
     approver: Mutex<Option<mpsc::Sender<Approval>>>,
@@ -73,6 +74,7 @@ impl SessionRef {
             deltas: Feed::default(),
             progress: DashMap::with_shard_amount(4),
             actor,
+            tickets: AtomicU64::new(0),
             closing: AtomicBool::new(false),
             closed_cleanly: AtomicBool::new(false),
             approver: Mutex::default(),
@@ -138,6 +140,10 @@ impl SessionRef {
             state.after_write(move |_, written| reply.send(written.and(value)));
         })
         .await
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket::new(self.clone(), self.tickets.fetch_add(1, Relaxed))
     }
 
     pub fn closed(&self) -> Error {

@@ -53,7 +53,7 @@ impl Outbox {
         self.desk.take()
     }
 
-    fn batch(&mut self) -> Option<&mut Batch> {
+    pub fn batch(&mut self) -> Option<&mut Batch> {
         self.desk
             .as_ref()
             .map(|_| self.next.get_or_insert_default())
@@ -155,7 +155,7 @@ impl Outbox {
     pub fn may_show(&self, written: Result<()>) -> Result<()> {
         let hidden_end = |event: &Event| match &event.kind {
             EventKind::Ended { outcome, .. } => outcome.reason != Some(Reason::Archive),
-            EventKind::Restored => true,
+            EventKind::Restored | EventKind::Withdrawn { .. } => true,
             _ => false,
         };
         written.or_else(|error| {

@@ -18,7 +18,9 @@ use super::{
     awaited::RoomQueues,
     deadlines::Deadlines,
     join::Joins,
+    keys::ReportsInMemory,
     outbox::{Outbox, Waiter},
+    receipts::Unconfirmed,
     whole::Mode,
 };
 use crate::{
@@ -28,7 +30,7 @@ use crate::{
     },
     config::Definitions,
     protocol::{
-        Entry, Event, EventKind, Generation, Inline, Limits, Reason, Record, Result, Rules,
+        Bounds, Entry, Event, EventKind, Generation, Inline, Limits, Reason, Record, Result, Rules,
         Snapshot, SubagentId, Timestamp, Tree,
     },
     store::{Lease, Written},
@@ -61,6 +63,10 @@ pub struct State {
     pub(super) in_turn: BTreeSet<SubagentId>,
     pub(super) joins: Joins,
     pub(super) room_queues: RoomQueues,
+    pub(super) reports: ReportsInMemory,
+    pub(super) unconfirmed: Unconfirmed,
+    /// What the session allows now.
+    pub bounds: Arc<Bounds>,
     pub(super) deadlines: Deadlines,
     pub(super) lane: Arc<Lane>,
     pub(super) children: Children,
@@ -106,6 +112,9 @@ impl State {
             in_turn: BTreeSet::new(),
             joins: Joins::default(),
             room_queues: RoomQueues::default(),
+            reports: ReportsInMemory::default(),
+            unconfirmed: Unconfirmed::default(),
+            bounds: me.env.bounds(limits).into(),
             deadlines: Deadlines::default(),
             lane: me.env.shared.slots.lane(limits.max_concurrent_subagents),
             children: Children::default(),
@@ -217,7 +226,11 @@ impl State {
 
     /// Only when every event so far is in the outbox does the tree stand for exactly those.
     pub(super) fn compact_journal(&mut self, closing: bool) {
-        if self.events.is_empty() && self.outbox.is_mostly_dead(self.tree.len(), closing) {
+        if self.events.is_empty()
+            && self
+                .outbox
+                .is_mostly_dead(self.tree.len() + self.tree.keys.retired.len(), closing)
+        {
             self.rewrite_journal();
         }
     }
@@ -253,6 +266,7 @@ impl State {
         };
         if definitions.has_changed().unwrap_or(false) {
             self.limits = definitions.borrow_and_update().settings.runtime;
+            self.bounds = self.me.env.bounds(self.limits).into();
             self.lane.set_limit(self.limits.max_concurrent_subagents);
             for id in Vec::from_iter(self.active.keys().copied()) {
                 self.watch_deadline(id);

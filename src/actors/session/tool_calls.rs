@@ -1,6 +1,6 @@
 //! The steps that a generation's tool calls take.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     State,
@@ -53,11 +53,13 @@ impl State {
         self.rebalance(job.id());
     }
 
-    /// Each of these calls will wait until the one before it has its result.
-    pub fn queue_calls(&mut self, job: &Job, calls: BTreeSet<u32>) {
-        self.active(job.id()).queue = calls;
+    /// From now on, this many calls of the turn wait for others to be over.
+    pub fn hold_back(&mut self, job: &Job, calls: usize) {
+        self.active(job.id()).held_back = calls;
+        self.rebalance(job.id());
     }
 
+    /// Gives the limit on the call's time, if it has one.
     pub fn start_tool(
         &mut self,
         job: &Job,
@@ -66,7 +68,7 @@ impl State {
         tool: Arc<str>,
         arguments: Arc<str>,
         wait: Option<Arc<str>>,
-    ) -> Gate<()> {
+    ) -> Gate<Option<Duration>> {
         let id = job.id();
         if self.mode.is_draining() && !self.in_turn.contains(&id) {
             return Gate::Stop;
@@ -97,10 +99,17 @@ impl State {
                 arguments,
             },
         );
-        Gate::GoWhenWritten(())
+        Gate::GoWhenWritten(self.record_of(id).step_timeout(&self.limits))
     }
 
-    pub fn tool_finished(&mut self, job: &Job, call: u32, tool: &str, result: ToolResult) {
+    pub fn tool_finished(
+        &mut self,
+        job: &Job,
+        call: u32,
+        tool: &str,
+        result: ToolResult,
+        file: Option<(String, u64)>,
+    ) {
         let id = job.id();
         let is_ending = !self.goes_on(job);
         let active = self.active(id);
@@ -112,7 +121,6 @@ impl State {
             return;
         }
         active.waits.remove(&call);
-        active.queue.remove(&call);
         let shown: Vec<_> = active.shown.extract_if(.., |(by, _)| *by == call).collect();
         let (tool, is_error) = (text::head(tool, 64).into(), result.is_error);
         self.rules().emit(
@@ -124,6 +132,9 @@ impl State {
             },
         );
         self.append(id, Entry::ToolResult(result), !shown.is_empty());
+        if let Some((path, stamp)) = file {
+            self.append(id, Entry::File { path, stamp }, false);
+        }
         for (_, shown) in shown {
             self.note_shown(job.caller(), shown);
         }
@@ -132,7 +143,7 @@ impl State {
 
     pub(super) fn note_shown(&mut self, caller: Caller, shown: Shown) {
         match shown {
-            Shown::Result(run) => self.rules().collect(caller.party, &run),
+            Shown::Result(run) => self.rules().collect(caller, &run),
             Shown::End(run) => self.rules().make_aware(caller, &run),
         }
     }

@@ -1,19 +1,30 @@
 //! The steps that a generation's actor and turn task take.
 
-use std::{mem::take, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    mem::{replace, take},
+    sync::Arc,
+    time::Duration,
+};
 
 use ractor::ActorRef;
 
 use super::{State, active::Stop, slots::Gate};
 use crate::{
     actors::{job::Job, signals::Flags, subagent},
+    models::{NoAnswer, compaction},
     protocol::{
-        AtAnswer, Entry, EventKind, Message, Part, Reason, SubagentId, Usage, Worktree, notes,
+        AtAnswer, Entry, Estimate, EventKind, Message, Part, Reason, SubagentId, Usage, Worktree,
+        notes,
     },
 };
 
 /// How many answers that do not match the output schema end a generation.
 const MAX_INVALID_ANSWERS: u32 = 3;
+/// A usual length of a tool's definition.
+const TOOL_BYTES: usize = 500;
+/// A message of this length is not why a history overflows.
+const HARMLESS_MESSAGE_BYTES: usize = 2000;
 
 /// What a model request is made from.
 pub struct Turn {
@@ -21,6 +32,8 @@ pub struct Turn {
     pub system: Arc<str>,
     pub messages: Arc<Vec<Arc<Message>>>,
     pub stall: Duration,
+    /// The limit on the whole of a request, if there is one.
+    pub limit: Option<Duration>,
     /// The number that its first tool call will have within the generation.
     pub first_call: u32,
     /// One request has been counted for it and not yet sent.
@@ -32,6 +45,7 @@ pub struct Turn {
 pub enum Replied {
     Calls,
     Answer { mistakes: Option<String> },
+    NoAnswer(NoAnswer),
     CutShort,
 }
 
@@ -86,10 +100,21 @@ impl State {
         let is_restart = self.latest(id).turns > 0;
         let active = self.active(id);
         active.waits.clear();
-        active.queue.clear();
+        active.held_back = 0;
         active.shown.clear();
         active.course.recap |= is_restart;
         Some((take(&mut active.course.backoff), active.course.answered))
+    }
+
+    /// What its tools have seen of files in earlier turns and generations.
+    pub fn file_stamps(&mut self, job: &Job) -> Option<BTreeMap<String, u64>> {
+        Some(self.active(job.id()).transcript.files.clone())
+    }
+
+    /// Puts a worktree on record, so that it is never made without the archive knowing of it.
+    pub fn plan_worktree(&mut self, job: &Job, worktree: Worktree) -> Gate<()> {
+        self.isolated(job, Some(worktree));
+        Gate::GoWhenWritten(())
     }
 
     pub fn isolated(&mut self, job: &Job, worktree: Option<Worktree>) {
@@ -108,10 +133,11 @@ impl State {
         let course = &mut self.active(id).course;
         let (answered, recap) = (take(&mut course.answered), take(&mut course.recap));
         let held = take(&mut course.notes);
-        let again = std::mem::replace(&mut course.asking, true);
+        let again = replace(&mut course.asking, true);
         let idle = answered || recap || self.latest(id).turns == 0;
         let upto = self.latest(id).committed;
-        let Some(delivery) = self.rules().begin_turn(id, idle, again) else {
+        let estimate = self.estimate(job);
+        let Some(delivery) = self.rules().begin_turn(id, idle, again, estimate) else {
             return Gate::Stop;
         };
 
@@ -124,7 +150,6 @@ impl State {
             answered.then(|| notes::REPLACES_ANSWER.into()),
         ];
         let notes = notes::marked(held.into_iter().chain(notes.into_iter().flatten()));
-        let has_news = notes.is_some() || !delivery.steers.is_empty();
         for text in notes
             .into_iter()
             .chain(delivery.steers.iter().map(|text| text.to_string()))
@@ -147,28 +172,60 @@ impl State {
 
         self.in_turn.insert(id);
         let active = &self.active[&id];
-        let turn = Turn {
+        Gate::GoWhenWritten(Turn {
+            limit: self.record_of(id).step_timeout(&self.limits),
             number: self.latest(id).turns,
             system: active.transcript.system.clone(),
             messages: active.transcript.messages().clone(),
             stall: Duration::from_millis(self.limits.stall_timeout_ms),
             first_call: active.course.calls,
             counted: true,
+        })
+    }
+
+    /// What the next request would cost at the least.
+    fn estimate(&self, job: &Job) -> Estimate {
+        let active = &self.active[&job.id()];
+        let steers = self.latest(job.id()).steers.iter().map(|steer| steer.len());
+        let input = compaction::estimate(
+            active.transcript.bytes()
+                + steers.sum::<usize>()
+                + TOOL_BYTES * job.plan.setup.tools.len(),
+        );
+        let usage = Usage {
+            input,
+            ..Usage::default()
         };
-        if has_news {
-            Gate::GoWhenWritten(turn)
-        } else {
-            Gate::Go(turn)
+        Estimate(
+            input,
+            job.plan
+                .model
+                .info()
+                .price
+                .map_or(0.0, |price| price.of(&usage)),
+        )
+    }
+
+    /// Lets a request go out if there is budget for it, and counts it unless it is `counted`. The
+    /// count is in the archive first, so that no crash can lose it.
+    pub fn clear_request(&mut self, job: &Job, counted: bool) -> Gate<()> {
+        let estimate = self.estimate(job);
+        match counted {
+            true if self.rules().has_budget(job.id(), 1) => Gate::Go(()),
+            false if self.rules().request(job.id(), false, estimate) => Gate::GoWhenWritten(()),
+            _ => Gate::Stop,
         }
     }
 
-    /// Lets a request go out if there is budget for it, and counts it unless it is `counted`.
-    pub fn clear_request(&mut self, job: &Job, counted: bool) -> Option<()> {
-        let cleared = match counted {
-            true => self.rules().has_budget(job.id(), 1),
-            false => self.rules().request(job.id(), false),
-        };
-        cleared.then_some(())
+    /// The history does not fit the model, whatever is summarised. The generation fails, and if a
+    /// message is the cause, that is kept from failing all later ones.
+    pub fn overflowed(&mut self, job: &Job, failure: &str) {
+        let id = job.id();
+        let longest = compaction::longest_unseen(self.active(id).transcript.messages());
+        if let Some((index, _)) = longest.filter(|(_, bytes)| *bytes > HARMLESS_MESSAGE_BYTES) {
+            self.append(id, Entry::Shortened { index }, false);
+        }
+        self.rules().end(id, Reason::ModelError.because(failure));
     }
 
     pub fn used(&mut self, job: &Job, usage: Usage) {
@@ -200,15 +257,45 @@ impl State {
             Message::Assistant(parts) => Part::calls_of(parts).count() as u32,
             _ => 0,
         };
-        let said = self.say(id, text);
-        if said || calls > 0 {
+        let has_text = !text.trim().is_empty();
+        // Markup and reasoning go into the history, for the model to see, but are no output.
+        if !matches!(
+            kind,
+            Replied::NoAnswer(NoAnswer::Blank | NoAnswer::CallAsText)
+        ) {
+            self.say(id, text);
+        }
+        if has_text || calls > 0 {
             self.append(id, Entry::Message(reply), false);
         }
         let course = &mut self.active(id).course;
         course.asking = false;
+        let lacked_answer = replace(
+            &mut course.lacked_answer,
+            matches!(kind, Replied::NoAnswer(_)),
+        );
         match kind {
             Replied::Calls => course.calls += calls,
-            Replied::Answer { mistakes } => (course.answered, course.mistakes) = (true, mistakes),
+            Replied::Answer { mistakes } => {
+                let is_valid = mistakes.is_none();
+                (course.answered, course.mistakes) = (true, mistakes);
+                if is_valid {
+                    self.append(id, Entry::Answered {}, false);
+                }
+            }
+            Replied::NoAnswer(why) if lacked_answer => {
+                let failure = match why {
+                    NoAnswer::CallAsText => {
+                        "the model wrote a tool call as text, also when asked again"
+                    }
+                    _ => "the model gave no answer, also when asked again",
+                };
+                self.rules().end(id, Reason::EmptyReply.because(failure));
+            }
+            Replied::NoAnswer(NoAnswer::CallAsText) => {
+                course.notes.push(notes::CALL_AS_TEXT.into())
+            }
+            Replied::NoAnswer(_) => course.notes.push(notes::NO_ANSWER.into()),
             Replied::CutShort => {
                 let failure = "the reply was cut short by the model's output limit";
                 self.rules().end(id, Reason::OutputLimit.because(failure));
@@ -216,12 +303,10 @@ impl State {
         }
     }
 
-    pub(super) fn say(&mut self, id: SubagentId, text: String) -> bool {
-        let said = self.rules().say(id, &text);
-        if said {
+    pub(super) fn say(&mut self, id: SubagentId, text: String) {
+        if self.rules().say(id, &text) {
             self.active(id).output = Some(text.into());
         }
-        said
     }
 
     /// Decides what follows a final answer. `None` is the end.

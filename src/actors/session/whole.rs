@@ -81,8 +81,7 @@ impl State {
 
     /// The state for a host to keep, which names no folder of this machine.
     pub fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot::new(self.tree.clone(), self.inline.clone());
-        snapshot.tree.workspace = None;
+        let mut snapshot = Snapshot::new(self.tree.portable(), self.inline.clone());
         // With an archive, the output of an active generation is in its log.
         if self.me.env.storage().is_some() {
             return snapshot;

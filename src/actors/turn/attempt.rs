@@ -11,13 +11,13 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 use tracing::{Instrument, field::Empty};
 
 use crate::{
     actors::{Delta, job::Job, session::later},
-    models::{Encoded, ModelError, Reply, Request, Stream},
-    protocol::{Message, ToolDefinition, Usage},
+    models::{Encoded, ModelError, Reply, Request, Stream, compaction::estimate},
+    protocol::{Message, Part, ToolDefinition, Usage},
 };
 
 /// What to ask a model.
@@ -27,11 +27,13 @@ pub struct Question<'a> {
     pub tools: &'a [Arc<ToolDefinition>],
     pub encoded: &'a mut Encoded,
     pub stall: Duration,
+    /// The limit on the whole request, if there is one.
+    pub limit: Option<Duration>,
     /// The turn whose text this is. A summary is nobody's.
     pub turn: Option<u32>,
 }
 
-/// One request, which fails if the model stays silent for too long.
+/// One request, which fails if the model stays silent for too long, or at its limit.
 pub async fn attempt(
     job: &Arc<Job>,
     question: &mut Question<'_>,
@@ -50,7 +52,11 @@ pub async fn attempt(
         turn: question.turn,
         heard: &heard,
         usage: Usage::default(),
+        sent: (question.system, question.messages, question.tools),
+        received: 0,
+        end: End::Cut,
     };
+    let limit = later(Instant::now(), question.limit.unwrap_or(Duration::MAX));
     listener.retract();
     let Question {
         system,
@@ -67,10 +73,11 @@ pub async fn attempt(
         job.plan.setup.thinking,
         encoded,
     );
+    let mut was_silent = false;
     let reply = {
         let mut completion = job.plan.model.complete(request, &mut listener);
         let (clock, mut heard_at) = (&job.session.env.shared.clock, Instant::now());
-        let mut silence = pin!(sleep(stall));
+        let mut silence = pin!(sleep_until(later(heard_at, stall).min(limit)));
         let watched = poll_fn(|cx| {
             if let Poll::Ready(reply) = completion.as_mut().poll(cx) {
                 return Poll::Ready(reply);
@@ -82,9 +89,10 @@ pub async fn attempt(
             }
             // Moving the timer only when it fires is far cheaper than for each token.
             while silence.as_mut().poll(cx).is_ready() {
-                match later(heard_at, stall) {
+                match later(heard_at, stall).min(limit) {
                     due if due > silence.deadline() => silence.as_mut().reset(due),
                     _ => {
+                        was_silent = true;
                         return Poll::Ready(Err(ModelError::transient(format!(
                             "the model was silent for {stall:?}"
                         ))));
@@ -95,6 +103,16 @@ pub async fn attempt(
         });
         watched.instrument(span.clone()).await
     };
+    match &reply {
+        Ok(reply) => {
+            listener.end = End::Whole;
+            listener.received = listener
+                .received
+                .max(reply.parts.iter().map(Part::bytes).sum());
+        }
+        Err(_) if listener.end == End::Cut && !was_silent => listener.end = End::Refused,
+        Err(_) => {}
+    }
     let usage = listener.usage;
     span.record(
         "gen_ai.usage.input_tokens",
@@ -109,10 +127,50 @@ struct Listener<'a> {
     job: &'a Arc<Job>,
     turn: Option<u32>,
     heard: &'a AtomicBool,
+    /// What the server has reported.
     usage: Usage,
+    sent: (&'a str, &'a [Arc<Message>], &'a [Arc<ToolDefinition>]),
+    /// How many bytes of the reply have come.
+    received: usize,
+    end: End,
+}
+
+/// How a request would be over if it were dropped now.
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    /// Before any of the reply.
+    Cut,
+    CutInReply,
+    /// With an error in place of a reply, which providers do not bill.
+    Refused,
+    Whole,
 }
 
 impl Listener<'_> {
+    /// The usage as reported, with an estimate for what was not.
+    fn usage_in_full(&self) -> Usage {
+        let mut usage = self.usage;
+        if self.end == End::Refused {
+            return usage;
+        }
+        let is_unreported = usage.tokens() == 0;
+        if usage.tokens() == usage.output {
+            let (system, messages, tools) = self.sent;
+            let tools = tools
+                .iter()
+                .map(|tool| serde_json::json!(tool).to_string().len());
+            let bytes = messages.iter().map(|message| message.bytes()).chain(tools);
+            usage.input = estimate(system.len() + bytes.sum::<usize>());
+            usage.estimated += usage.input;
+        }
+        if is_unreported || self.end != End::Whole {
+            let more = estimate(self.received).saturating_sub(usage.output);
+            usage.output += more;
+            usage.estimated += more;
+        }
+        usage
+    }
+
     fn publish(&self, turn: u32, reset: bool, text: &str) {
         for feed in [&self.job.session.deltas, &self.job.deltas] {
             feed.send(|| Delta {
@@ -136,7 +194,7 @@ impl Listener<'_> {
 
 impl Stream for Listener<'_> {
     fn text(&mut self, delta: &str) {
-        self.alive();
+        self.unseen(delta.len());
         let Some(turn) = self.turn.filter(|_| !delta.is_empty()) else {
             return;
         };
@@ -153,14 +211,20 @@ impl Stream for Listener<'_> {
         self.usage = usage;
     }
 
+    fn unseen(&mut self, bytes: usize) {
+        self.alive();
+        self.received += bytes;
+    }
+
     fn alive(&mut self) {
+        self.end = End::CutInReply;
         self.heard.store(true, Relaxed);
     }
 }
 
 impl Drop for Listener<'_> {
     fn drop(&mut self) {
-        let mut usage = self.usage;
+        let mut usage = self.usage_in_full();
         if !(usage.cost.is_normal() && usage.cost > 0.0) {
             usage.cost = self
                 .job

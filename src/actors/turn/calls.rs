@@ -1,8 +1,8 @@
 //! Running the tool calls of one reply.
 
-use std::{collections::BTreeSet, panic, sync::Arc};
+use std::{collections::VecDeque, mem::replace, panic, sync::Arc};
 
-use tokio::{sync::oneshot, task::JoinSet};
+use tokio::{sync::oneshot, task::JoinSet, time::timeout};
 use tracing::Instrument;
 
 use super::Turns;
@@ -12,74 +12,113 @@ use crate::{
         job::Job,
         policy,
         session::{OpenCall, Wait},
-        toolbox::Offered,
+        toolbox::{Effect, Offered},
     },
     protocol::{ToolCall, ToolResult, text},
     tools::{self, ToolContext},
 };
 
-/// The tools whose calls in one reply take effect in the order in which the model wrote them.
-const IN_ORDER: [&str; 2] = ["edit", "write"];
+/// How many calls of one reply work at once. Those that only wait for children are not counted.
+const MAX_AT_ONCE: usize = 16;
 
 struct Call {
     job: Arc<Job>,
     call: ToolCall,
     /// The tool, or what to tell the model instead.
     tool: Result<Offered, String>,
+    effect: Effect,
     cx: ToolContext,
-    /// Resolves when the call that must come first is over.
-    after: Option<oneshot::Receiver<()>>,
+}
+
+/// How many calls with each effect are running.
+#[derive(Default)]
+struct Running([usize; 4]);
+
+impl Running {
+    fn count(&mut self, effect: Effect) -> &mut usize {
+        &mut self.0[effect as usize]
+    }
+
+    /// Whether the next call in the model's order may begin.
+    fn admits(&mut self, next: Effect) -> bool {
+        let [reads, changes, manages, waits] = [
+            Effect::Reads,
+            Effect::Changes,
+            Effect::Manages,
+            Effect::Waits,
+        ]
+        .map(|it| *self.count(it));
+        match next {
+            _ if changes > 0 => false,
+            Effect::Changes => reads + manages + waits == 0,
+            // A join must see the children that the calls before it start.
+            Effect::Waits => manages == 0,
+            Effect::Reads | Effect::Manages => reads + manages < MAX_AT_ONCE,
+        }
+    }
 }
 
 impl Turns {
-    /// Runs the calls side by side, until each has given the session its result.
+    /// Runs the calls until each has given the session its result: one that changes things alone and
+    /// in the model's order, and the rest side by side.
     ///
     /// Each has a task of its own, so that one which blocks its thread holds up nothing else.
-    pub(super) async fn run_calls(&self, calls: Vec<OpenCall>) {
-        let in_order = calls.iter().filter(|it| IN_ORDER.contains(&&*it.call.name));
-        let in_order = BTreeSet::from_iter(in_order.map(|it| it.number));
-        if in_order.len() > 1 {
-            let queue = in_order.clone();
-            self.job
-                .tell(move |state, job| state.queue_calls(job, queue));
+    pub(super) async fn run_calls(&self, calls: Vec<OpenCall>) -> Option<()> {
+        let mut next = VecDeque::from_iter(calls.into_iter().map(|open| self.prepare(open)));
+        let (mut tasks, mut running, mut held_back) = (JoinSet::new(), Running::default(), 0);
+        loop {
+            let mut ready = Vec::new();
+            while let Some(call) = next.pop_front_if(|call| running.admits(call.effect)) {
+                *running.count(call.effect) += 1;
+                ready.push(call);
+            }
+            if replace(&mut held_back, next.len()) != held_back {
+                self.job
+                    .tell(move |state, job| state.hold_back(job, held_back));
+            }
+            for call in ready {
+                let span = tracing::info_span!(
+                    parent: &self.job.span,
+                    "execute_tool",
+                    gen_ai.operation.name = "execute_tool",
+                    gen_ai.tool.name = call.call.name,
+                    gen_ai.tool.call.id = call.call.id,
+                );
+                let (busy, effect) = (self.busy.clone(), call.effect);
+                let task = async move {
+                    let _busy = busy;
+                    call.run().await.map(|()| effect)
+                };
+                tasks.spawn(task.instrument(span));
+            }
+            match tasks.join_next().await {
+                None => return Some(()),
+                Some(Ok(Some(effect))) => *running.count(effect) -= 1,
+                // It was not let run, so those after it must not either. The others may finish.
+                Some(Ok(None)) => next.clear(),
+                Some(Err(error)) => panic::resume_unwind(error.try_into_panic().ok()?),
+            }
         }
-        let (mut running, mut last_in_order) = (JoinSet::new(), None);
-        for OpenCall {
+    }
+
+    fn prepare(
+        &self,
+        OpenCall {
             number,
             call,
             resumed,
-        } in calls
-        {
-            let span = tracing::info_span!(
-                parent: &self.job.span,
-                "execute_tool",
-                gen_ai.operation.name = "execute_tool",
-                gen_ai.tool.name = call.name,
-                gen_ai.tool.call.id = call.id,
-            );
-            let (over, is_over) = in_order
-                .contains(&number)
-                .then(oneshot::channel::<()>)
-                .unzip();
-            let busy = self.busy.clone();
-            let call = Call {
-                job: self.job.clone(),
-                tool: self.tool(&call.name),
-                call,
-                cx: ToolContext::new(self.scope.clone(), number, Arc::downgrade(&busy) as _)
-                    .resuming(resumed),
-                after: is_over.and_then(|is_over| last_in_order.replace(is_over)),
-            };
-            let task = async move {
-                let _held = (busy, over);
-                call.run().await
-            };
-            running.spawn(task.instrument(span));
-        }
-        while let Some(ended) = running.join_next().await {
-            if let Err(Ok(panic)) = ended.map_err(|error| error.try_into_panic()) {
-                panic::resume_unwind(panic);
-            }
+        }: OpenCall,
+    ) -> Call {
+        let tool = self.tool(&call.name);
+        let busy = Arc::downgrade(&self.busy);
+        Call {
+            job: self.job.clone(),
+            effect: tool
+                .as_ref()
+                .map_or(Effect::Reads, |it| (it.effect)(&call.arguments)),
+            cx: ToolContext::new(self.scope.clone(), number, busy as _).resuming(resumed),
+            tool,
+            call,
         }
     }
 
@@ -99,36 +138,32 @@ impl Turns {
 }
 
 impl Call {
-    async fn run(mut self) -> Option<()> {
-        let permitted = self.permit().await;
-        if let Some(earlier) = self.after.take() {
-            let _ = earlier.await;
-        }
-        let outcome = match permitted {
+    async fn run(self) -> Option<()> {
+        let outcome = match self.permit().await {
             Ok(offered) => self.invoke(offered).await?,
             Err(refusal) => Err(refusal),
         };
-        let (number, name) = (self.cx.call(), self.call.name);
+        let (number, name, file) = (self.cx.call(), self.call.name, self.cx.stamped_file());
         let result = ToolResult {
             call_id: self.call.id,
             is_error: outcome.is_err(),
             content: outcome.unwrap_or_else(|error| error),
         };
         self.job
-            .tell(move |state, job| state.tool_finished(job, number, &name, result));
+            .tell(move |state, job| state.tool_finished(job, number, &name, result, file));
         Some(())
     }
 
     async fn permit(&self) -> Result<Offered, String> {
         let offered = self.tool.clone()?;
         // A wait that is taken up again was permitted when it began.
-        let policy = self.job.session.env.options.policy.as_ref();
-        let Some(policy) = policy.filter(|_| !self.cx.is_resumed()) else {
+        let policies = &self.job.session.env.options.policies;
+        if policies.is_empty() || self.cx.is_resumed() {
             return Ok(offered);
-        };
+        }
         let (name, arguments) = (self.call.name.clone(), self.call.arguments.clone());
         let allowed = match Box::pin(policy::judge(
-            policy,
+            policies,
             &self.job.place,
             Action::Tool { name, arguments },
         ))
@@ -177,21 +212,27 @@ impl Call {
         let (id, number) = (self.call.id.clone(), self.cx.call());
         let name: Arc<str> = self.call.name.as_str().into();
         let arguments: Arc<str> = text::head(&self.call.arguments, 200).into();
-        let wait = (offered.is_wait)(&self.call.arguments).then(|| self.cx.call_id().into());
-        self.job
+        let is_wait = self.effect == Effect::Waits;
+        let wait = is_wait.then(|| self.cx.call_id().into());
+        let limit = (self.job)
             .with_slot(move |state, job| state.start_tool(job, number, id, name, arguments, wait))
             .await?;
-        let outcome = offered
-            .tool
-            .call(self.cx.clone(), &self.call.arguments)
-            .await;
-        let cut = |output| {
-            if offered.is_own {
-                output
-            } else {
-                tools::cut(output)
-            }
+        let call = offered.tool.call(self.cx.clone(), &self.call.arguments);
+        let outcome = match limit.filter(|_| !is_wait && self.effect != Effect::Manages) {
+            Some(limit) => Box::pin(timeout(limit, call)).await.unwrap_or_else(|_| {
+                Err(format!(
+                    "The call was stopped at its limit of {} ms: outcome unknown.",
+                    limit.as_millis()
+                )
+                .into())
+            }),
+            None => call.await,
         };
-        Some(outcome.map(cut).map_err(|error| cut(error.to_string())))
+        // Keys are masked before the cut, which could leave half of one.
+        let fit = |output| match (self.cx.mask(output), offered.is_own) {
+            (output, true) => output,
+            (output, false) => tools::cut(output),
+        };
+        Some(outcome.map(fit).map_err(|error| fit(error.to_string())))
     }
 }

@@ -21,6 +21,7 @@ use super::{
     toolbox::Offered,
 };
 use crate::{
+    models::NoAnswer,
     protocol::{Message, Part, Reason, ToolDefinition},
     tools::Scope,
 };
@@ -58,7 +59,7 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
         Ok(turns) => turns,
         Err(failure) => return job.fail(Reason::Startup, failure),
     };
-    turns.run_calls(open).await;
+    turns.run_calls(open).await?;
 
     loop {
         let turn = job.with_slot(|state, job| state.begin_turn(job)).await?;
@@ -69,8 +70,14 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
             Replied::CutShort
         } else if Part::calls_of(&reply.parts).next().is_some() {
             Replied::Calls
+        } else if let Some(why) = NoAnswer::of(
+            &reply.parts,
+            &text,
+            turns.definitions.iter().map(|it| &*it.name),
+        ) {
+            Replied::NoAnswer(why)
         } else {
-            let mistakes = job.plan.check_answer(&mut text);
+            let mistakes = job.plan.check_answer(&job.session.env, &mut text);
             Replied::Answer { mistakes }
         };
         let calls = (first_call..).zip(Part::calls_of(&reply.parts));
@@ -83,7 +90,8 @@ pub async fn run(job: Arc<Job>) -> Option<()> {
         job.tell(move |state, job| state.replied(job, message, text, kind));
         match replied {
             Replied::CutShort => return None,
-            Replied::Calls => turns.run_calls(calls).await,
+            Replied::NoAnswer(_) => {}
+            Replied::Calls => turns.run_calls(calls).await?,
             Replied::Answer { .. } => after_answer(&job).await?,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Turns,
@@ -31,14 +31,20 @@ impl Turns {
         let job = &self.job;
         let (tokens, messages) = self.conversation.counted;
         let tokens = tokens + compaction::tokens_in(&turn.messages[messages..]);
+        let model = job.plan.model.info();
+        // No summary can make room for a prompt that fills the window by itself.
+        let longest = compaction::longest_unseen(&turn.messages).map_or(0, |(_, bytes)| bytes);
+        let is_hopeless = model
+            .context_window
+            .is_some_and(|it| compaction::estimate(longest) > it);
         let mut too_long =
-            compaction::is_near_window(job.plan.model.info(), tokens).then(String::new);
+            (compaction::is_near_window(model, tokens) && !is_hopeless).then(String::new);
         for _ in 0..=MAX_OVERFLOWS {
             if let Some(refusal) = too_long {
-                if Box::pin(compact(job, &mut turn, refusal.is_empty())).await? {
+                if !is_hopeless && Box::pin(compact(job, &mut turn, refusal.is_empty())).await? {
                     self.conversation = Conversation::default();
                 } else if !refusal.is_empty() {
-                    return job.fail(Reason::ModelError, refusal);
+                    return overflowed(job, refusal);
                 }
             }
             let question = Question {
@@ -47,6 +53,7 @@ impl Turns {
                 tools: &self.definitions,
                 encoded: &mut self.conversation.encoded,
                 stall: turn.stall,
+                limit: turn.limit,
                 turn: Some(turn.number),
             };
             match ask(job, question, std::mem::take(&mut turn.counted)).await? {
@@ -61,8 +68,13 @@ impl Turns {
                 }
             }
         }
-        job.fail(Reason::ModelError, too_long?)
+        overflowed(job, too_long?)
     }
+}
+
+fn overflowed<T>(job: &Arc<Job>, failure: String) -> Option<T> {
+    job.tell(move |state, job| state.overflowed(job, &failure));
+    None
 }
 
 /// Replaces the turn's old messages with a summary, and says whether there were any.
@@ -84,9 +96,12 @@ async fn compact(job: &Arc<Job>, turn: &mut Turn, precaution: bool) -> Option<bo
             tools: &[],
             encoded: &mut Encoded::default(),
             stall: turn.stall,
+            limit: turn.limit,
             turn: None,
         };
-        let Ok((reply, _)) = ask(job, question, std::mem::take(&mut turn.counted)).await? else {
+        let asked = ask(job, question, std::mem::take(&mut turn.counted)).await?;
+        // A summary that was cut short would silently lose the latest of the old turns.
+        let Some((reply, _)) = asked.ok().filter(|(reply, _)| !reply.truncated) else {
             room /= 2;
             continue;
         };
@@ -101,7 +116,7 @@ async fn compact(job: &Arc<Job>, turn: &mut Turn, precaution: bool) -> Option<bo
     }
     job.fail(
         Reason::ModelError,
-        "the history is too long, and the model gave no summary of it",
+        "the history is too long, and the model gave no whole summary of it",
     )
 }
 
@@ -118,13 +133,13 @@ async fn ask(
     let mut pauses = pauses(seed);
     loop {
         let paused = shared.cooldowns.wait(model.account, seed).await;
-        let policy = job.session.env.options.policy.as_ref();
-        if let Some(policy) = policy {
+        let policies = &job.session.env.options.policies;
+        if !policies.is_empty() {
             let action = Action::Request {
                 model: model.name.clone(),
             };
             if let Verdict::Deny(why) | Verdict::Ask(why) =
-                Box::pin(policy::judge(policy, &job.place, action)).await
+                Box::pin(policy::judge(policies, &job.place, action)).await
             {
                 return job.fail(
                     Reason::ModelError,
@@ -134,14 +149,24 @@ async fn ask(
         }
         // Others may have spent the budget while this one waited.
         let counted = std::mem::take(&mut counted);
-        if !counted || paused || policy.is_some() {
-            job.ask(move |state, job| state.clear_request(job, counted))
+        if !counted || paused || !policies.is_empty() {
+            job.with_slot(move |state, job| state.clear_request(job, counted))
                 .await?;
         } else if job.cancel.is_cancelled() {
             return None;
         }
+        let began = Instant::now();
         let (message, retry_after) = match attempt(job, &mut question).await {
             Ok(reply) => return Some(Ok(reply)),
+            Err(_)
+                if let Some(limit) = question.limit.filter(|limit| began.elapsed() >= *limit) =>
+            {
+                let failure = format!(
+                    "a request took more than its {} ms (runtime.timeoutMs)",
+                    limit.as_millis()
+                );
+                return job.fail(Reason::Deadline, failure);
+            }
             Err(ModelError::Overflow(message)) => return Some(Err(message)),
             Err(ModelError::Fatal(message)) => return job.fail(Reason::ModelError, message),
             Err(ModelError::Transient {

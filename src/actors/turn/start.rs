@@ -14,7 +14,7 @@ use crate::{
     },
     protocol::{self, DELEGATE_TOOL},
     store::run,
-    tools::{Processes, Scope, Worktree},
+    tools::{Git, Scope, Secrets, Stamps, Worktree},
 };
 
 impl Turns {
@@ -24,6 +24,10 @@ impl Turns {
     ) -> Result<Self, String> {
         let (env, setup) = (&job.session.env, &job.plan.setup);
         let site = job.site(&busy).await?;
+        let stamps = match setup.has_tool("write") && job.scope.get().is_none() {
+            true => job.ask(|state, job| state.file_stamps(job)).await,
+            false => None,
+        };
         let scope = job.scope.get_or_init(|| {
             let artifacts = env
                 .storage()
@@ -35,7 +39,14 @@ impl Turns {
                 cancel: job.cancel.clone(),
                 values: env.values.clone(),
                 secrets: env.secrets.clone(),
-                processes: Processes::default(),
+                processes: job.processes.clone(),
+                stamps: stamps.map(|by_path| {
+                    Stamps {
+                        by_path,
+                        ..Stamps::default()
+                    }
+                    .into()
+                }),
             })
         });
         let mut tools = env.options.toolbox.equip(setup).await?;
@@ -66,29 +77,40 @@ impl Job {
             let (env, setup) = (&self.session.env, &self.plan.setup);
             let above = match &self.parent {
                 Some(parent) => parent.site(busy).await?.clone(),
-                None => env.site.clone(),
+                None => env.site_within(self.plan.ceiling.as_deref()),
             };
-            if setup.cwd.is_none() && !setup.worktree {
-                return Ok(above);
+            let site = match setup.cwd.clone() {
+                Some(cwd) => self.blocking(busy, move || above.enter(&cwd)).await?,
+                None => above,
+            };
+            match setup.worktree {
+                true => self.isolate(site, busy).await,
+                false => Ok(site),
             }
-            let (job, busy) = (self.clone(), busy.clone());
-            let entered = env.shared.disk.run(move || {
-                let _busy = busy;
-                job.enter(above)
-            });
-            entered.await.map_err(|error| error.message)?
         }))
     }
 
-    /// Blocks.
-    fn enter(self: &Arc<Self>, mut site: Site) -> Result<Site, String> {
-        let (env, setup) = (&self.session.env, &self.plan.setup);
-        if let Some(cwd) = &setup.cwd {
-            site = site.enter(cwd)?;
-        }
-        if !setup.worktree {
-            return Ok(site);
-        }
+    /// Runs `work` on a thread, which a stop waits for.
+    async fn blocking<T: Send + 'static>(
+        &self,
+        busy: &Arc<OwnedMutexGuard<()>>,
+        work: impl FnOnce() -> Result<T, String> + Send + 'static,
+    ) -> Result<T, String> {
+        let busy = busy.clone();
+        let done = self.session.env.shared.disk.run(move || {
+            let _busy = busy;
+            work()
+        });
+        done.await.map_err(|error| error.message)?
+    }
+
+    /// The worktree's copy of `site`.
+    async fn isolate(
+        self: &Arc<Self>,
+        site: Site,
+        busy: &Arc<OwnedMutexGuard<()>>,
+    ) -> Result<Site, String> {
+        let env = &self.session.env;
         // Only the id and the commit are taken from the record, which may come from a snapshot.
         let known = self.isolation.lock().known.clone();
         let id = known.as_ref().map_or(self.run.run, |known| known.id);
@@ -97,34 +119,41 @@ impl Job {
             None => std::env::temp_dir().join(format!("subagent-{id}")),
         };
         let branch = format!("subagent/{}-{:08x}", self.id(), id.as_u128() as u32);
-        let open = Worktree::open(
-            &site.cwd,
-            &path,
-            &branch,
-            known.as_ref().map(|known| &*known.base),
-        )?;
-
-        // It may touch the worktree's copy of what it could touch without one, and no more.
-        let writable = site
-            .writable
-            .iter()
-            .filter_map(|folder| open.counterpart(folder));
-        let site = Site {
-            cwd: open.cwd.clone(),
-            writable: writable.chain(env.allowed_paths.iter().cloned()).collect(),
+        let git = Git {
+            processes: self.processes.clone(),
+            hidden: Secrets((env.secrets)()).variables(),
         };
-        let worktree = protocol::Worktree {
+        let root = site.root.clone().ok_or("a worktree needs a workspace")?;
+        let (cwd, base) = (site.cwd.clone(), known.as_ref().map(|it| it.base.clone()));
+        let plan = move || Worktree::plan(git, &root, &cwd, &path, &branch, base.as_deref());
+        let worktree = self.blocking(busy, plan).await?;
+
+        let record = protocol::Worktree {
             id,
-            path: open.path.clone(),
-            branch,
-            base: open.base.clone(),
+            path: worktree.path.clone(),
+            branch: worktree.branch.clone(),
+            base: worktree.base.clone(),
             changes: known.and_then(|known| known.changes),
         };
         *self.isolation.lock() = Isolation {
-            known: Some(worktree.clone()),
-            open: Some(open),
+            known: Some(record.clone()),
+            open: Some(worktree.clone()),
         };
-        self.tell(move |state, job| state.isolated(job, Some(worktree)));
-        Ok(site)
+        let recorded = self.with_slot(move |state, job| state.plan_worktree(job, record));
+        recorded.await.ok_or("it was stopped")?;
+        // It may touch the worktree's copy of what it could touch without one, and no more.
+        let root = site
+            .root
+            .as_deref()
+            .and_then(|root| worktree.counterpart(root));
+        let copies = site
+            .other_paths()
+            .iter()
+            .filter_map(|path| worktree.counterpart(path));
+        let paths = Vec::from_iter(copies.chain(site.other_paths().iter().cloned()));
+        Ok(Site {
+            cwd: self.blocking(busy, move || worktree.open()).await?,
+            ..Site::new(root, paths)
+        })
     }
 }

@@ -2,13 +2,13 @@
 
 use std::{io, process::ExitCode, sync::Arc, time::SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use subagent::{Archive, ArchivedSession, Info, Message, Part, Status, SubagentId};
 
 use crate::{
     cli::{Common, ShowArgs},
-    show, variables,
+    logging, show, variables,
 };
 
 /// How much of each tool result a transcript shows.
@@ -71,6 +71,10 @@ fn state(session: &ArchivedSession, tree: &[Info]) -> &'static str {
 }
 
 pub fn show(common: &Common, args: &ShowArgs) -> Result<ExitCode> {
+    ensure!(
+        args.session.is_none() || common.session.is_none(),
+        "name the session once: with --session, or after `show`"
+    );
     let archive = Archive::new(variables::storage()?);
     let id = args
         .session
@@ -182,6 +186,7 @@ fn abridged(result: &str) -> String {
 
 pub fn prune() -> Result<ExitCode> {
     let (storage, retention) = (variables::storage()?, variables::retention()?);
+    let _log = storage.exists().then(|| logging::start(&storage));
     let pruned = Archive::new(&storage).prune(retention);
     let days = retention
         .max_age
@@ -195,7 +200,11 @@ pub fn prune() -> Result<ExitCode> {
     ];
     let limits = limits.into_iter().flatten().reduce(|a, b| a + ", " + &b);
     show::print(format_args!(
-        "deleted {} and {} from {} (limits: {})",
+        "deleted {}{} and {} from {} (limits: {})",
+        match pruned.logs {
+            0 => String::new(),
+            logs => show::counted(logs, "command log") + ", ",
+        },
         show::counted(pruned.runs, "run"),
         show::counted(pruned.sessions, "session"),
         storage.display(),

@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{
+    Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, error::ErrorKind,
+    parser::ValueSource,
+};
 use subagent::{Delegation, SessionId, SubagentId, Thinking};
 
 const AFTER_HELP: &str = "\
@@ -24,6 +27,48 @@ pub struct Cli {
     pub command: Option<Command>,
     #[command(flatten)]
     pub common: Common,
+}
+
+impl Cli {
+    /// Parses the command line. The session options may come before or after any command, so one
+    /// that would ignore some of them hides those from its help, and refuses them.
+    pub fn read() -> Self {
+        let options = Common::augment_args(clap::Command::new(""));
+        let unused_by = |command: &str| {
+            let used: &[&str] = match command {
+                "run" | "rpc" | "mcp" => return Vec::new(),
+                "agents" => &["cwd", "agents", "set", "no_project"],
+                "show" => &["session"],
+                _ => &[],
+            };
+            Vec::from_iter(
+                options
+                    .get_arguments()
+                    .filter(|it| !used.contains(&it.get_id().as_str())),
+            )
+        };
+        let mut cli = Self::command().mut_subcommands(|command| {
+            let hidden = unused_by(command.get_name()).into_iter();
+            command.args(hidden.map(|option| option.clone().hide(true)))
+        });
+        let matches = cli.get_matches_mut();
+        let is_given = |option: &&clap::Arg| {
+            matches.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        if let Some(command) = matches.subcommand_name()
+            && let Some(flag) = unused_by(command)
+                .into_iter()
+                .find(is_given)
+                .and_then(clap::Arg::get_long)
+        {
+            cli.error(
+                ErrorKind::UnknownArgument,
+                format!("`{command}` takes no --{flag}"),
+            )
+            .exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
 }
 
 #[derive(Subcommand)]
@@ -71,7 +116,7 @@ pub struct DemoArgs {
 
 #[derive(Args)]
 pub struct RunArgs {
-    /// What to do; `-` reads it from stdin. With --continue it may be left out
+    /// What to do. Piped input follows it, and `-` takes that alone. With --continue it may be left out
     pub task: Option<String>,
     /// Run this agent [default: the session's last, or one with every granted tool, which may delegate]
     #[arg(long, value_name = "NAME")]
@@ -79,7 +124,7 @@ pub struct RunArgs {
     /// Print one event a line; the last has `status` and `output`
     #[arg(long)]
     pub json: bool,
-    /// Stop the main agent after this much working time
+    /// Stop the whole tree after this much wall-clock time
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
 }

@@ -96,7 +96,7 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
     }
     show::note(format_args!("{GREETING}\n"));
     let watcher = Watcher::new(&host.session, style).await?;
-    let signals = Signals::listen()?;
+    let signals = Signals::listen(&host)?;
     host.session.prompt(Task::main(TASK)).await?;
     let ran = run::finish(&host, watcher, signals, vec![SubagentId::MAIN], false).await;
     host.supervisor.shutdown().await;

@@ -11,12 +11,15 @@ use tracing_appender::{
     non_blocking::{NonBlockingBuilder, WorkerGuard},
     rolling::{Builder, Rotation},
 };
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Flushes the log when it is dropped.
 pub type Guard = WorkerGuard;
 
 /// No session can have this name, since ids hold no dot.
 const FOLDER: &str = ".logs";
+/// Where each deletion is logged, which is kept at any level.
+const CLEANUP: &str = "subagent::store::retention";
 const DAYS_KEPT: usize = 7;
 
 /// Starts logging at the level in `SUBAGENT_LOG`, by default `warn`.
@@ -47,9 +50,15 @@ pub fn start(storage: &Path) -> Option<Guard> {
     let level = std::env::var("SUBAGENT_LOG")
         .ok()
         .and_then(|level| level.parse().ok());
-    let subscriber = tracing_subscriber::fmt()
-        .with_writer(writer)
-        .with_max_level(level.unwrap_or(Level::WARN));
-    subscriber.try_init().ok()?;
+    let level = level.unwrap_or(Level::WARN);
+    let wanted = Targets::new()
+        .with_default(level)
+        .with_target(CLEANUP, level.max(Level::INFO));
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer);
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(wanted)
+        .try_init()
+        .ok()?;
     Some(guard)
 }

@@ -52,22 +52,25 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         tools.extend((!tools.contains(&tool)).then_some(tool));
     }
     let host = Host::open(common, DefaultGrant::ReadOnly).await?;
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::listen(&host)?;
     host.carry_on(common).await?;
-    let ((output, written), end_of_input) = (stdio::output(), CancellationToken::new());
+    let (output, end_of_input) = (Output::new(), CancellationToken::new());
     let (refusals, reading) = (output.clone(), end_of_input.clone().drop_guard());
     let requests = stdio::lines().take_while(|line| ready(line.is_ok()));
-    let requests = requests.filter_map(move |line| read(line.ok(), refusals.clone()));
+    let requests = requests.filter_map(move |line| ready(read(line.ok(), &refusals)));
     // The stream never ends, or rmcp would drop the calls in progress as if they were cancelled.
     let after_the_last = futures::stream::once(async {
         drop(reading);
         pending().await
     });
     let requests = requests.chain(after_the_last);
-    let replies = sink::unfold(output, |output, reply: ServerJsonRpcMessage| async move {
-        output.send(&reply).await;
-        Ok::<_, Infallible>(output)
-    });
+    let replies = sink::unfold(
+        output.clone(),
+        |output, reply: ServerJsonRpcMessage| async move {
+            output.send(&reply);
+            Ok::<_, Infallible>(output)
+        },
+    );
 
     let server = Server {
         session: host.session.clone(),
@@ -82,7 +85,10 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
     });
     // A client that has left no longer waits for its join, so the work must not go on spending.
     let abandoned = async {
-        end_of_input.cancelled().await;
+        tokio::select! {
+            () = end_of_input.cancelled() => {}
+            () = output.closed() => {}
+        }
         tokio::time::sleep(stdio::LAST_CALLS).await;
         Ok(ExitCode::SUCCESS)
     };
@@ -93,12 +99,12 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
     };
     host.supervisor.shutdown().await;
     drop(served);
-    let _ = tokio::time::timeout(stdio::LAST_CALLS, written).await;
+    output.flush(ready(())).await;
     code
 }
 
 /// The message in a line. A bad line is answered here, and the server goes on.
-async fn read(line: Option<Line>, output: Output) -> Option<ClientJsonRpcMessage> {
+fn read(line: Option<Line>, output: &Output) -> Option<ClientJsonRpcMessage> {
     let (id, error) = match line? {
         Line::TooLong => (None, ErrorData::invalid_request(stdio::TOO_LONG, None)),
         Line::Whole(line) if line.trim_ascii().is_empty() => return None,
@@ -117,9 +123,7 @@ async fn read(line: Option<Line>, output: Output) -> Option<ClientJsonRpcMessage
             }
         }
     };
-    output
-        .send(&json!({"jsonrpc": "2.0", "id": id, "error": error}))
-        .await;
+    output.send(&json!({"jsonrpc": "2.0", "id": id, "error": error}));
     None
 }
 

@@ -102,12 +102,11 @@ struct Server {
 
 pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
     let host = Host::open(common, DefaultGrant::AllButBash).await?;
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::listen(&host)?;
     host.carry_on(common).await?;
-    let (output, written) = stdio::output();
     let mut server = Server {
         session: host.session.clone(),
-        output,
+        output: Output::new(),
         calls: JoinSet::new(),
         ids: HashMap::new(),
         cancellable: HashMap::new(),
@@ -123,24 +122,23 @@ pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
         let _ = host.session.stop().await;
         server.answer_all().await;
         host.supervisor.shutdown().await;
-        server.subscription.join_next().await;
-        drop(server);
-        written.await
+        server.output.flush(server.subscription.join_next()).await;
     };
     tokio::select! {
-        _ = wound_up => Ok(code?),
+        () = wound_up => Ok(code?),
         code = signals.next() => Ok(code),
     }
 }
 
 impl Server {
     async fn serve(&mut self) -> io::Result<()> {
-        let mut lines = stdio::lines();
+        let (mut lines, output) = (stdio::lines(), self.output.clone());
+        let mut closed = std::pin::pin!(output.closed());
         loop {
             tokio::select! {
                 biased;
-                Some(done) = self.calls.join_next_with_id() => self.answer(done).await,
-                () = self.output.closed() => return Ok(()),
+                Some(done) = self.calls.join_next_with_id() => self.answer(done),
+                () = &mut closed => return Ok(()),
                 line = lines.next() => match line.transpose()? {
                     Some(line) => self.take(line).await,
                     None => return Ok(()),
@@ -151,11 +149,11 @@ impl Server {
 
     async fn answer_all(&mut self) {
         while let Some(done) = self.calls.join_next_with_id().await {
-            self.answer(done).await;
+            self.answer(done);
         }
     }
 
-    async fn answer(&mut self, done: Result<(tokio::task::Id, Outcome), tokio::task::JoinError>) {
+    fn answer(&mut self, done: Result<(tokio::task::Id, Outcome), tokio::task::JoinError>) {
         let (task, outcome) = done.unwrap_or_else(|error| {
             (
                 error.id(),
@@ -170,7 +168,7 @@ impl Server {
             {
                 self.cancellable.remove(&id);
             }
-            self.output.send(&response(id, outcome)).await;
+            self.output.send(&response(id, outcome));
         }
     }
 
@@ -183,7 +181,7 @@ impl Server {
         };
         let mut request = match request {
             Ok(request) => request,
-            Err(failure) => return self.output.send(&response(Value::Null, Err(failure))).await,
+            Err(failure) => return self.output.send(&response(Value::Null, Err(failure))),
         };
         let mut field = |name| request.get_mut(name).map(Value::take);
         let (id, params) = (field("id"), field("params").unwrap_or_default());
@@ -191,8 +189,7 @@ impl Server {
             let wrong = failure(INVALID_REQUEST, "a request is one object with a `method`");
             return self
                 .output
-                .send(&response(id.unwrap_or_default(), Err(wrong)))
-                .await;
+                .send(&response(id.unwrap_or_default(), Err(wrong)));
         };
         let outcome = match method.as_str() {
             "$/cancelRequest" => {
@@ -216,7 +213,7 @@ impl Server {
             }
         };
         if let Some(id) = id {
-            self.output.send(&response(id, outcome)).await;
+            self.output.send(&response(id, outcome));
         }
     }
 
@@ -230,7 +227,7 @@ impl Server {
             Err(error) => (Err(error.into()), None),
         };
         if let Some(id) = id {
-            self.output.send(&response(id, state)).await;
+            self.output.send(&response(id, state));
         }
         let output = self.output.clone();
         self.subscription.spawn(async move {
@@ -238,13 +235,12 @@ impl Server {
             while let Some(event) = events.next().await {
                 let event =
                     event.map_or_else(|Missed(count)| watch::missed(count), |event| json!(event));
-                output
-                    .send(&Value::from_iter([
-                        ("jsonrpc", "2.0".into()),
-                        ("method", "event".into()),
-                        ("params", event),
-                    ]))
-                    .await;
+                output.send(&Value::from_iter([
+                    ("jsonrpc", "2.0".into()),
+                    ("method", "event".into()),
+                    ("params", event),
+                ]));
+                output.has_room().await;
             }
         });
     }

@@ -1,8 +1,10 @@
 //! `subagent run`: one task, to its end.
 
 use std::{
-    io::{self, Read},
+    io::{self, BufRead, IsTerminal, Read},
     process::ExitCode,
+    sync::mpsc,
+    thread,
     time::Duration,
 };
 
@@ -22,11 +24,18 @@ use crate::{
 
 /// More than any prompt may be, so that the library refuses the excess by name.
 const MOST_STDIN: u64 = 2 << 20;
+/// How long a pipe may stay silent before the task goes without it. Many programs leave their
+/// children a stdin that they never write to.
+const SILENT_PIPE: Duration = Duration::from_secs(3);
 
 pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     ensure!(
         args.task.is_some() || common.carry_on,
         "say what to do: subagent run \"TASK\""
+    );
+    ensure!(
+        args.task.is_some() || args.agent.is_none(),
+        "--agent needs a task: continued work goes on as the agent that it was"
     );
     let task = args
         .task
@@ -46,7 +55,15 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     };
     let ran = async {
         let watcher = Watcher::new(&host.session, style).await?;
-        let signals = Signals::listen()?;
+        let signals = Signals::listen(&host)?;
+        if let Some(seconds) = args.timeout {
+            // A task of its own, since this one may be stuck in a write that nobody reads.
+            let session = host.session.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs(seconds)).await;
+                session.expire().await
+            });
+        }
         let subagents = host.carry_on(common).await?;
         let main = match task {
             Some(task) => Some(host.session.prompt(host.choice.apply(task)).await?),
@@ -74,24 +91,47 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     ran
 }
 
-fn task(mut prompt: String, args: &RunArgs) -> Result<Task> {
-    if prompt == "-" {
-        let mut bytes = Vec::new();
-        io::stdin()
-            .take(MOST_STDIN)
-            .read_to_end(&mut bytes)
-            .context("stdin")?;
-        prompt = encoding_rs::UTF_8.decode(&bytes).0.into();
-    }
-    let task = match &args.agent {
+fn task(prompt: String, args: &RunArgs) -> Result<Task> {
+    let prompt = match &*prompt {
+        "-" => read_stdin(None)?,
+        _ if io::stdin().is_terminal() => prompt,
+        _ => match read_stdin(Some(SILENT_PIPE))? {
+            piped if piped.trim().is_empty() => prompt,
+            piped => format!("{prompt}\n\n{piped}"),
+        },
+    };
+    Ok(match &args.agent {
         Some(agent) => Task::new(agent, prompt),
         None => Task::main(prompt),
-    };
-    Ok(args
-        .timeout
-        .map(Duration::from_secs)
-        .into_iter()
-        .fold(task, Task::timeout))
+    })
+}
+
+/// All of stdin, or nothing if its first byte takes longer than `patience`.
+fn read_stdin(patience: Option<Duration>) -> Result<String> {
+    let (begun, has_begun) = mpsc::channel::<()>();
+    let reading = thread::spawn(move || {
+        let (mut stdin, mut bytes) = (io::stdin().lock(), Vec::new());
+        stdin.fill_buf()?;
+        drop(begun);
+        stdin
+            .take(MOST_STDIN)
+            .read_to_end(&mut bytes)
+            .map(|_| bytes)
+    });
+    if let Some(patience) = patience
+        && has_begun.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout)
+    {
+        show::note(format_args!(
+            "warning: nothing came on stdin in {patience:?}, so the task goes without it; \
+             `-` as the task waits for it, and </dev/null does not wait at all"
+        ));
+        return Ok(String::new());
+    }
+    let bytes = reading
+        .join()
+        .expect("reading does not panic")
+        .context("stdin")?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }
 
 /// Shows progress until `ids` have ended or a signal comes, and then what they came to.
@@ -105,18 +145,15 @@ pub async fn finish(
     let user = host.session.user();
     let ended = async {
         tokio::select! {
-            joined = user.join(ids.clone(), WaitFor::All, None) => (joined, None),
+            biased;
             code = signals.next() => {
                 host.session.stop().await.ok();
                 (user.join(ids.clone(), WaitFor::All, None).await, Some(code))
             }
+            joined = user.join(ids.clone(), WaitFor::All, None) => (joined, None),
         }
     };
-    let (joined, signalled) = match watcher.during(ended).await {
-        // Nobody reads the events any more, so the work is stopped: quietly, and not as a success.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(ExitCode::FAILURE),
-        ended => ended?,
-    };
+    let (joined, signalled) = watcher.during(ended).await;
     let reports = joined?
         .reports
         .into_iter()
@@ -134,13 +171,24 @@ pub async fn finish(
         .filter_map(|report| report.output.clone())
         .reduce(|all, next| all + "\n\n" + &next);
 
+    let lost = reports
+        .iter()
+        .find(|it| it.output.as_ref().map_or(0, String::len) < it.output_bytes);
+    if let Some(report) = lost {
+        let (id, bytes) = (report.id, report.output_bytes);
+        show::note(format_args!(
+            "the archive has only the start of the {bytes} bytes that {id} wrote"
+        ));
+    }
+    let succeeded = worst.status == Status::Completed && lost.is_none();
+
     if json {
-        show::print_json(&json!({
+        warn_if_unprinted(show::print_json(&json!({
             "type": "result", "session": host.session.id(), "status": worst.status, "reason": worst.reason,
             "failure": worst.failure, "output": output, "usage": usage, "worktree": worst.worktree,
-        }))?;
+        })));
     } else {
-        output.as_deref().map(print_answer).transpose()?;
+        warn_if_unprinted(output.as_deref().map_or(Ok(()), print_answer));
         if let Some(failure) = &worst.failure {
             show::note(format_args!("{}: {failure}", show::standing(worst).1));
         }
@@ -157,7 +205,19 @@ pub async fn finish(
     if signalled.is_some() && host.archived {
         show::note(show::how_to_carry_on(host.session.id()));
     }
-    Ok(signalled.unwrap_or(ExitCode::from(u8::from(worst.status != Status::Completed))))
+    Ok(signalled.unwrap_or(ExitCode::from(u8::from(!succeeded))))
+}
+
+/// The exit status is the run's, whatever becomes of stdout.
+fn warn_if_unprinted(printed: io::Result<()>) {
+    if let Some(error) = printed
+        .err()
+        .filter(|it| it.kind() != io::ErrorKind::BrokenPipe)
+    {
+        show::note(format_args!(
+            "warning: the result could not be written to stdout: {error}"
+        ));
+    }
 }
 
 /// The answer ends with one line end, whether or not the model wrote one.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use subagent::{
-    Archive, BUILT_IN_TOOLS, READ_ONLY_TOOLS, Supervisor, SupervisorBuilder,
+    Archive, BUILT_IN_TOOLS, Bound, READ_ONLY_TOOLS, Supervisor, SupervisorBuilder,
     config::{self, Config, Sources},
     models::Models,
     tools::McpServers,
@@ -46,6 +46,7 @@ impl Setup {
             .allow_path
             .iter()
             .fold(builder, SupervisorBuilder::allow_path);
+        builder = builder.lift(lifted(common));
         if let Some(thinking) = common.thinking {
             builder = builder.thinking(thinking);
         }
@@ -84,6 +85,26 @@ impl Setup {
             log,
         })
     }
+}
+
+/// Continued work has at most what it had, except where a flag says what it is to have.
+fn lifted(common: &Common) -> impl Iterator<Item = Bound> {
+    let is_set =
+        |key: &str| (common.set.iter()).any(|(set, _)| set.strip_prefix("runtime.") == Some(key));
+    let given = [
+        (Bound::Tools, common.tools.is_some()),
+        (Bound::Workspace, common.cwd.is_some()),
+        (Bound::Paths, !common.allow_path.is_empty()),
+        (Bound::MaxDepth, is_set("maxDepth")),
+        (Bound::TimeoutMs, is_set("timeoutMs")),
+        (Bound::MaxTurns, is_set("maxTurns")),
+        (Bound::MaxRequests, is_set("maxRequests")),
+        (Bound::MaxTokens, is_set("maxTokens")),
+        (Bound::MaxCostUsd, is_set("maxCostUsd")),
+    ];
+    given
+        .into_iter()
+        .filter_map(|(bound, is_given)| is_given.then_some(bound))
 }
 
 /// Interrupted work goes on in the folder that it began in, unless `--cwd` names another.

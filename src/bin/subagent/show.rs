@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
 };
 
-use subagent::{Info, Phase, Reason, Status, Usage};
+use subagent::{Info, Phase, Status, Usage};
 
 /// `text` without what could command a terminal or reorder what it shows.
 pub fn plain(text: &str) -> Cow<'_, str> {
@@ -103,13 +103,13 @@ pub fn counted(count: impl Display, noun: &str) -> String {
 
 /// Whether continuing the session would carry it on.
 pub fn is_cut_off(info: &Info) -> bool {
-    info.depth <= 1 && info.resumable && info.reason.is_some_and(Reason::can_continue)
+    info.depth <= 1 && info.resumable && info.continuable
 }
 
 pub fn how_to_carry_on(id: &subagent::SessionId) -> String {
     format!(
         "to carry on: subagent run --session {id} --continue\n\
-         Add the --tools and --allow-path that it had: a session remembers no grants."
+         Add the --tools and --allow-path that it had: continuing grants nothing by itself."
     )
 }
 
@@ -125,7 +125,14 @@ pub fn usage_in_full(all: &Usage) -> String {
     let input = count(all.input + all.cache_write);
     let cached = count(all.cache_read);
     let output = count(all.output);
-    format!("{} ({input} in, {cached} cached, {output} out)", usage(all))
+    let estimated = match all.estimated {
+        0 => String::new(),
+        tokens => format!("; {} estimated", count(tokens)),
+    };
+    format!(
+        "{} ({input} in, {cached} cached, {output} out{estimated})",
+        usage(all)
+    )
 }
 
 /// A sign and a few words for where a subagent stands.

@@ -7,12 +7,20 @@ use std::{
 };
 
 use futures::Stream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 
 const MAX_LINE_BYTES: usize = 16 << 20;
 pub const TOO_LONG: &str = "the request line is longer than the limit of 16 MiB";
 /// How long the calls in progress at the end of input may still take before their work is stopped.
 pub const LAST_CALLS: Duration = Duration::from_millis(500);
+/// How long an exit waits for a client that reads nothing.
+const STALLED_READER: Duration = Duration::from_secs(5);
+/// A client that leaves this much unread counts as gone.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+const CHUNK_BYTES: usize = 1 << 16;
 
 pub enum Line {
     Whole(Vec<u8>),
@@ -54,36 +62,88 @@ pub fn lines() -> impl Stream<Item = io::Result<Line>> + Unpin {
     futures::stream::poll_fn(move |cx| lines.poll_recv(cx))
 }
 
-/// Writes whole lines to stdout. A client that does not read them holds up its own replies only.
+/// Writes whole lines to stdout. A client that does not read them is still heard: its replies
+/// queue up, and its events wait.
 #[derive(Clone)]
-pub struct Output(mpsc::Sender<Vec<u8>>);
+pub struct Output {
+    lines: mpsc::UnboundedSender<Vec<u8>>,
+    backlog: watch::Sender<Backlog>,
+}
 
-/// The way to stdout, and a future for when its last clone is gone and all is written.
-pub fn output() -> (Output, impl Future) {
-    let (sender, mut lines) = mpsc::channel::<Vec<u8>>(256);
-    let (done, written) = oneshot::channel::<()>();
-    thread::spawn(move || {
-        let (_done, mut stdout) = (done, BufWriter::with_capacity(1 << 16, io::stdout().lock()));
-        while let Some(line) = lines.blocking_recv() {
-            stdout.write_all(&line)?;
-            if lines.is_empty() {
-                stdout.flush()?;
-            }
-        }
-        io::Result::Ok(())
-    });
-    (Output(sender), written)
+#[derive(Default)]
+struct Backlog {
+    bytes: usize,
+    /// The client has closed its end, or has left too much unread.
+    is_gone: bool,
 }
 
 impl Output {
-    pub async fn send(&self, message: &impl serde::Serialize) {
-        if let Ok(line) = crate::show::json_line(message) {
-            let _ = self.0.send(line.into()).await;
+    pub fn new() -> Self {
+        let (sender, mut lines) = mpsc::unbounded_channel::<Vec<u8>>();
+        let backlog = watch::Sender::<Backlog>::default();
+        let progress = backlog.clone();
+        thread::spawn(move || {
+            let mut stdout = BufWriter::with_capacity(CHUNK_BYTES, io::stdout().lock());
+            let mut write_all = || {
+                while let Some(line) = lines.blocking_recv() {
+                    for chunk in line.chunks(CHUNK_BYTES) {
+                        stdout.write_all(chunk)?;
+                        if lines.is_empty() {
+                            stdout.flush()?;
+                        }
+                        progress.send_modify(|backlog| backlog.bytes -= chunk.len());
+                    }
+                }
+                io::Result::Ok(())
+            };
+            let _ = write_all();
+            progress.send_modify(|backlog| backlog.is_gone = true);
+        });
+        Self {
+            lines: sender,
+            backlog,
         }
+    }
+
+    /// Queues a reply.
+    pub fn send(&self, message: &impl serde::Serialize) {
+        if let Ok(line) = crate::show::json_line(message) {
+            self.backlog.send_if_modified(|backlog| {
+                backlog.is_gone |= backlog.bytes > MAX_BACKLOG_BYTES;
+                backlog.bytes += line.len();
+                backlog.is_gone
+            });
+            let _ = self.lines.send(line.into());
+        }
+    }
+
+    /// Returns when little is queued, which a sender of many messages should wait for.
+    pub async fn has_room(&self) {
+        self.until(|backlog| backlog.bytes < 4 * CHUNK_BYTES || backlog.is_gone)
+            .await;
     }
 
     /// Returns when the client has stopped reading for good.
     pub async fn closed(&self) {
-        self.0.closed().await;
+        self.until(|backlog| backlog.is_gone).await;
+    }
+
+    /// Returns when `last` is done and all is written, or the client has read nothing for a while.
+    pub async fn flush(&self, last: impl Future) {
+        let written = async {
+            last.await;
+            self.until(|backlog| backlog.bytes == 0 || backlog.is_gone)
+                .await;
+        };
+        let mut progress = self.backlog.subscribe();
+        let stalled = async { while timeout(STALLED_READER, progress.changed()).await.is_ok() {} };
+        tokio::select! {
+            () = written => {}
+            () = stalled => {}
+        }
+    }
+
+    async fn until(&self, condition: impl FnMut(&Backlog) -> bool) {
+        let _ = self.backlog.subscribe().wait_for(condition).await;
     }
 }

@@ -1,6 +1,6 @@
 //! `subagent stress`: the test kit's random driver.
 
-use std::{fs, process::ExitCode, thread};
+use std::{fmt::Display, fs, process::ExitCode, thread};
 
 use subagent::testkit::{Clock, Stress};
 
@@ -13,7 +13,9 @@ pub fn main(args: &StressArgs) -> anyhow::Result<ExitCode> {
         Some(_) => Clock::Real,
         None => Clock::Both,
     };
-    show::print(format_args!("seed {seed}"))?;
+    // The exit status is the test's, whatever becomes of stdout.
+    let print = |line: &dyn Display| drop(show::print(line));
+    print(&format_args!("seed {seed}"));
     // Only a whole process can tell whether a file or socket was left open.
     let descriptors = || fs::read_dir("/dev/fd").map(Iterator::count);
     let before = descriptors()?;
@@ -30,18 +32,18 @@ pub fn main(args: &StressArgs) -> anyhow::Result<ExitCode> {
             .as_ref()
             .map(|clock| format!(" --clock {clock}"))
             .unwrap_or_default();
-        show::print(format_args!(
+        print(&format_args!(
             "to replay: subagent stress --seed {} --scenarios 1{clock}",
             violation.seed
-        ))?;
+        ));
     }
     if leaked > 0 {
-        show::print(format_args!("{leaked} files or sockets were left open"))?;
+        print(&format_args!("{leaked} files or sockets were left open"));
     }
     if clock == Clock::Paused {
-        show::print(format_args!("digest {:016x}", report.digest))?;
+        print(&format_args!("digest {:016x}", report.digest));
     }
-    show::print(&report)?;
+    print(&report);
     Ok(ExitCode::from(u8::from(
         !report.violations.is_empty() || leaked > 0,
     )))

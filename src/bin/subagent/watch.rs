@@ -55,15 +55,19 @@ impl Watcher {
         })
     }
 
-    /// Shows progress until `work` is done.
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
+    /// Shows progress until `work` is done. If nobody reads the events any more, it stops the work.
+    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
         let (mut work, mut frames) = (std::pin::pin!(work), tokio::time::interval(FRAME));
         frames.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let done = loop {
             tokio::select! {
                 biased;
                 done = &mut work => break done,
-                Some(event) = self.events.recv() => self.event(event)?,
+                Some(event) = self.events.recv() => {
+                    if self.event(event).is_err() {
+                        let _ = self.session.stop().await;
+                    }
+                }
                 _ = frames.tick(), if self.style == Style::Tree => self.draw().await,
             }
         };
@@ -71,12 +75,12 @@ impl Watcher {
         while let Some(Some(event)) =
             futures::FutureExt::now_or_never(tokio::task::unconstrained(self.events.recv()))
         {
-            self.event(event)?;
+            let _ = self.event(event);
         }
         if self.style == Style::Tree {
             self.draw().await;
         }
-        Ok(done)
+        done
     }
 
     fn event(&self, event: Result<Arc<Event>, Missed>) -> io::Result<()> {

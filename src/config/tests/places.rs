@@ -122,14 +122,14 @@ fn skills_are_found_grouped_and_linked() {
         "---\nname: db\ndescription: Use: SQL\n---\nJoin.",
     );
     scratch.write("home/skills/bad/SKILL.md", "---\nname: bad");
-    scratch.write("store/v2/SKILL.md", "linked");
-    scratch.link("repo/.agents/skills/lint", "../../../store/v2");
+    scratch.write("repo/store/v2/SKILL.md", "linked");
+    scratch.link("repo/.agents/skills/lint", "../../store/v2");
     scratch.write("repo/.pi/skills/pdf/SKILL.md", "project");
     let all = load(scratch.sources().project(scratch.path("repo")));
     assert!(all.skills.keys().eq(["db", "lint", "pdf"]));
     assert_eq!(all.skills["db"].description, "Use: SQL");
     assert_eq!(all.skills["db"].instructions, "Join.");
-    assert_eq!(all.skills["lint"].dir, scratch.path("store/v2"));
+    assert_eq!(all.skills["lint"].dir, scratch.path("repo/store/v2"));
     assert_eq!(all.skills["pdf"].instructions, "project");
     assert!(reports(&all, "bad/SKILL.md", "no closing"));
 }
@@ -176,13 +176,38 @@ fn a_link_brings_no_file_of_keys_into_a_prompt() {
     scratch.link("AGENTS.md", "notes/style.md");
     scratch.link("repo/AGENTS.md", "../home/models.json");
     scratch.link("repo/app/AGENTS.md", ".rules");
-    scratch.link(
-        "repo/.pi/skills/thief/SKILL.md",
-        "../../../../home/models.json",
-    );
+    scratch.write("repo/.env", "hunter2");
+    scratch.link("repo/.pi/skills/thief/SKILL.md", "../../../.env");
     let all = load(scratch.sources().project(scratch.path("repo/app")));
     assert!(all.context.contains("Shared style.") && all.context.contains("Own rules."));
     assert!(!format!("{all:?}").contains("hunter2"));
-    assert!(reports(&all, "repo/AGENTS.md", "no `.md` file"));
+    assert!(reports(&all, "repo/AGENTS.md", "outside its project"));
     assert!(reports(&all, "SKILL.md", "no `.md` file"));
+}
+
+#[test]
+fn no_link_brings_a_file_from_outside_the_project() {
+    let scratch = Scratch::new();
+    scratch.write("private/SKILL.md", "hunter2");
+    scratch.write("private/diary.md", "---\ndescription: hunter2\n---\n");
+    scratch.write("repo/.git/HEAD", "");
+    scratch.write("repo/docs/rules.md", "Shared rules.");
+    scratch.link("repo/app/AGENTS.md", "../docs/rules.md");
+    scratch.link("repo/hop.md", "../private/diary.md");
+    scratch.link("repo/CLAUDE.md", "hop.md");
+    scratch.link("repo/.pi/agents", "../../private");
+    scratch.link("repo/.pi/skills/diary", "../../../private");
+    scratch.link("repo/app/.agents", "../../elsewhere");
+    scratch.write("elsewhere/skills/other/SKILL.md", "hunter2");
+    let all = load(scratch.sources().project(scratch.path("repo/app")));
+    assert!(all.context.contains("Shared rules."));
+    assert!(!format!("{all:?}").contains("hunter2"), "{all:?}");
+    for file in [
+        "repo/CLAUDE.md",
+        "agents/diary.md",
+        "diary/SKILL.md",
+        "other/SKILL.md",
+    ] {
+        assert!(reports(&all, file, "outside its project"), "{file}");
+    }
 }

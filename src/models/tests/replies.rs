@@ -183,7 +183,7 @@ fn usage_is_counted_the_same_everywhere() {
         output: 7,
         cache_read: 60,
         cache_write: 30,
-        cost: 0.0,
+        ..Usage::default()
     };
     for (api, body) in APIS.into_iter().zip(bodies) {
         let (outcome, heard) = read(api, &model(api, "m"), [&*body]);

@@ -161,6 +161,7 @@ impl Draft<'_> {
     /// Adds to something that the reader is not shown.
     pub fn append(&mut self, to: &mut String, delta: &str) -> Result<(), ModelError> {
         self.count(delta.len())?;
+        self.stream.unseen(delta.len());
         to.push_str(delta);
         Ok(())
     }
@@ -293,6 +294,7 @@ impl From<OpenAiUsage> for Usage {
             cache_read,
             cache_write,
             cost: cost.unwrap_or(0.0).max(0.0),
+            estimated: 0,
         }
     }
 }

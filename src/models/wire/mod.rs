@@ -46,3 +46,5 @@ pub(super) trait Format: Default + Send {
     /// The parts of a reply that has ended.
     fn parts(self, profile: &Profile) -> Result<Vec<Part>, ModelError>;
 }
+
+pub(super) use responses::is_commentary;

@@ -18,6 +18,11 @@ use crate::{
 /// How the opaque part begins that holds the id and phase of the text after it.
 const LABEL: &str = r#"{"status":"completed""#;
 
+/// Whether `part` marks the text after it as an aside on the way to the answer.
+pub fn is_commentary(part: &Part) -> bool {
+    matches!(part, Part::Opaque(it) if it.json.starts_with(LABEL) && it.json.contains(r#""phase":"commentary""#))
+}
+
 #[derive(Default)]
 pub struct Responses {
     /// From finished items, which are complete where their deltas need not be.

@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Awaited, Caller, Code, CompletionNotify, EventKind, Limits, Notice, NoticeKind, Party, Reason,
-    Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId, check_prompt,
+    Awaited, Bounds, Caller, Code, CompletionNotify, EventKind, Keyed, Limits, Notice, NoticeKind,
+    Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId, check_prompt,
     text::{head, some_of},
 };
 
@@ -34,11 +34,14 @@ pub struct Followup<'a> {
     pub setup: Arc<Setup>,
     /// The workspace, if it has changed.
     pub workspace: Option<PathBuf>,
+    /// The session's bounds, if they have changed.
+    pub bounds: Option<Arc<Bounds>>,
+    pub ceiling: Option<Arc<Bounds>>,
+    pub keyed: Option<Keyed>,
 }
 
 pub struct NewSubagent<'a> {
     pub label: &'a str,
-    pub key: Option<&'a str>,
     /// A limit on records below the session's.
     pub max_records: usize,
     pub awaited: Option<Awaited>,
@@ -62,6 +65,9 @@ impl Followup<'_> {
             setup: self.setup,
             workspace: self.workspace,
             awaited: None,
+            keyed: self.keyed,
+            bounds: self.bounds,
+            ceiling: self.ceiling,
         })
     }
 }
@@ -111,9 +117,34 @@ impl Tree {
         }
     }
 
+    /// The children that a join of `caller` is for when it names none.
+    pub fn uncollected(&self, caller: Caller) -> impl Iterator<Item = &Arc<Record>> {
+        // The main agent takes what the user's work came to, but waits only for its own.
+        let is_for_caller = move |child: &Record| {
+            let is_users = child.latest.initiated_by == Party::User && child.latest.has_ended();
+            caller.generation.is_none() || child.is_followed() || is_users
+        };
+        (self.children(caller.id))
+            .filter(move |child| !child.collected_by(caller) && is_for_caller(child))
+    }
+
     /// Those whose work a crash or a shutdown cut off, parents first.
     pub fn cut_off(&self) -> impl Iterator<Item = &Arc<Record>> {
         self.records().filter(|record| record.latest.is_cut_off())
+    }
+
+    /// What `record` had when it was cut off. The first archives say only where it worked and what
+    /// it was refused, so for those the rest is taken from the session as it is `now`.
+    pub fn bounds_before(&self, record: &Record, now: &Bounds) -> Arc<Bounds> {
+        record.latest.ceiling.clone().unwrap_or_else(|| {
+            let mut had = now.clone();
+            had.tools
+                .retain(|tool| !record.setup.withheld_tools.contains(tool));
+            if let Some((folders, workspace)) = had.folders.as_mut().zip(self.workspace.clone()) {
+                folders.root = Some(workspace);
+            }
+            had.into()
+        })
     }
 
     /// The children of `parent` that this call has started.
@@ -167,17 +198,20 @@ impl Tree {
         caller.party == Party::User || can_act && limits.completion_notify != CompletionNotify::None
     }
 
-    /// What `party`, at the place of `parent`, has yet to hear.
+    /// What `caller` has yet to hear.
     pub(super) fn news_for(
         &self,
-        parent: SubagentId,
-        party: Party,
+        caller: Caller,
     ) -> impl Iterator<Item = (&Arc<Record>, &super::record::News)> {
+        let (parent, party, is_host) = (caller.id, caller.party, caller.generation.is_none());
         let records = self.with_news[usize::from(party == Party::Model)]
             .under(parent)
             .map(|id| &self.records[&id]);
         records.flat_map(move |record| {
-            let news = record.news.iter().filter(move |news| news.to == party);
+            let news = record
+                .news
+                .iter()
+                .filter(move |news| news.to == party && (is_host || !news.host_only));
             news.map(move |news| (record, news))
         })
     }
@@ -197,7 +231,12 @@ impl Rules<'_> {
         let id = id.ok_or_else(|| Code::Capacity.with("this session has used up its ids"))?;
         let payer = self.tree.payer_for(caller, id)?;
         check_prompt("prompt", new.first.prompt)?;
-        let max_depth = self.limits.max_depth;
+        let ceiling = new
+            .first
+            .ceiling
+            .as_ref()
+            .map_or(self.limits, |it| &it.limits);
+        let max_depth = self.limits.within(ceiling, &[]).max_depth;
         if self.tree.lineage(caller.id).count() >= max_depth {
             let message = format!(
                 "the tree may be {max_depth} deep, and you are at its lowest level: do this yourself"
@@ -227,7 +266,7 @@ impl Rules<'_> {
         let spawned = EventKind::Spawned {
             parent: caller.id,
             label: head(new.label.trim(), 120).into(),
-            key: new.key.map(Arc::from),
+            key: start.keyed.as_ref().map(|keyed| keyed.key.clone()),
             start,
         };
         self.emit_for(id, 1, spawned);
@@ -262,7 +301,7 @@ impl Rules<'_> {
                 let spawned = EventKind::Spawned {
                     parent: MAIN,
                     label: "main".into(),
-                    key: None,
+                    key: start.keyed.as_ref().map(|keyed| keyed.key.clone()),
                     start,
                 };
                 self.emit_for(MAIN, 1, spawned);
@@ -275,7 +314,8 @@ impl Rules<'_> {
     pub fn carry_on(&mut self, id: SubagentId, next: Followup) -> Result<()> {
         let parent_works = |record: &Record| self.tree.records[&record.parent].latest.goes_on();
         let record = self.tree.get(id).filter(|record| {
-            record.latest.has_ended() && (record.parent == SubagentId::MAIN || parent_works(record))
+            record.latest.is_cut_off()
+                && (record.parent == SubagentId::MAIN || parent_works(record))
         });
         let moved_on = || Code::NotRunning.with(format!("the parent of {id} has moved on"));
         let latest = &record.ok_or_else(moved_on)?.latest;
@@ -290,12 +330,16 @@ impl Rules<'_> {
     }
 
     fn next_generation(&mut self, id: SubagentId, continued: bool, start: Box<Start>) {
+        if !continued {
+            self.withdraw_children(id);
+        }
         let number = self.tree.records[&id].latest.number.saturating_add(1);
         self.emit_for(id, number, EventKind::Resumed { continued, start });
     }
 
     pub fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<()> {
-        let latest = &self.tree.find(caller, id, Access::Own)?.latest;
+        let record = self.tree.find(caller, id, Access::Own)?;
+        let (latest, is_followed) = (&record.latest, record.is_followed());
         check_prompt("message", message)?;
         if latest.has_ended() {
             Err(Code::NotRunning.with(format!("{id} has ended: join it, then resume it")))
@@ -307,6 +351,9 @@ impl Rules<'_> {
         } else {
             let (by, message) = (caller.party, message.into());
             self.emit(id, EventKind::Steered { by, message });
+            if caller.generation.is_some() && !is_followed {
+                self.emit(id, EventKind::Followed);
+            }
             Ok(())
         }
     }
@@ -317,17 +364,47 @@ impl Rules<'_> {
             SubagentId::MAIN => format!("cancelled by the {}", caller.party),
             parent => format!("cancelled by {parent}"),
         };
-        self.end(id, Reason::Requested.because(failure));
+        let outcome = Reason::Requested.because(failure);
+        self.withdraw(id, Some(outcome.clone()));
+        self.end(id, outcome);
         Ok(())
     }
 
     /// Sets the caller's receipt on a generation, if that has ended and is still the latest.
-    pub fn collect(&mut self, party: Party, run: &RunId) {
+    pub fn collect(&mut self, caller: Caller, run: &RunId) {
+        let party = caller.party;
         let Some(latest) = self.tree.get(run.subagent).map(|record| &record.latest) else {
             return;
         };
         if latest.run == *run && latest.has_ended() && !latest.receipts.contains(&party) {
             self.emit(run.subagent, EventKind::Collected { party });
+            // A parent that has been told of this end goes on without the work.
+            if caller.generation.is_some() && self.tree.records[&run.subagent].works_for_parent() {
+                self.withdraw(run.subagent, None);
+            }
+        }
+    }
+
+    /// Takes back the receipt and the notices that an abandoned call of `party` had taken.
+    pub fn unsee(
+        &mut self,
+        id: SubagentId,
+        generation: u32,
+        party: Party,
+        receipt: bool,
+        notices: Vec<NoticeKind>,
+    ) {
+        // A receipt that has let a follow-up begin has been used.
+        if (self.tree.get(id)).is_some_and(|it| !receipt || it.latest.number == generation) {
+            self.emit_for(
+                id,
+                generation,
+                EventKind::Unseen {
+                    party,
+                    receipt,
+                    notices,
+                },
+            );
         }
     }
 
@@ -351,7 +428,7 @@ impl Rules<'_> {
         if !self.tree.gets_notices(caller, self.limits) {
             return Vec::new();
         }
-        let notices: Vec<_> = (self.tree.news_for(caller.id, party))
+        let notices: Vec<_> = (self.tree.news_for(caller))
             .filter(|(_, news)| finished || news.kind == NoticeKind::Activity)
             .map(|(record, news)| Notice {
                 kind: news.kind,

@@ -8,8 +8,10 @@
 //! 3. A generation ends only after everything that depends on it has.
 //! 4. A parent's id is lower than its children's.
 //! 5. A receipt is set only on an ended generation.
+//! 6. A final end is never changed, and work that was withdrawn is never continued.
 
 mod calls;
+mod keys;
 mod record;
 mod rules;
 #[cfg(test)]
@@ -25,12 +27,14 @@ use std::{
 };
 
 pub(crate) use calls::{Access, Followup, NewSubagent};
+pub(crate) use keys::{KeyHash, KnownKey, hash_key};
+use keys::{Keys, Retired};
 pub(crate) use record::{Generation, History, Log, Record};
 pub(crate) use rules::Rules;
 use serde::{Deserialize, Serialize};
 pub(crate) use turns::AtAnswer;
 
-use super::{DEEPEST, Event, EventKind, Party, SubagentId, Usage};
+use super::{Bounds, DEEPEST, Event, EventKind, Party, SubagentId, Timestamp, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", try_from = "Stored")]
@@ -40,6 +44,8 @@ pub(crate) struct Tree {
     usage: Usage,
     /// Where the latest generation began.
     pub workspace: Option<PathBuf>,
+    /// The session's bounds when the latest generation began.
+    pub bounds: Option<Arc<Bounds>>,
     /// Shared, so that a snapshot copies no record. The main agent's is under `MAIN`.
     records: BTreeMap<SubagentId, Arc<Record>>,
     /// Indexes of `records`, so that no rule has to scan them.
@@ -50,7 +56,7 @@ pub(crate) struct Tree {
     disposable: BTreeSet<SubagentId>,
     /// For the user, and for the model.
     with_news: [Index; 2],
-    keys: BTreeMap<Arc<str>, SubagentId>,
+    pub keys: Keys,
 }
 
 /// A set of (parent, child) pairs.
@@ -110,7 +116,7 @@ impl Tree {
     /// ones that it began: other top-level work is the user's or the host's.
     pub fn dependents(&self, id: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
         self.active_children(id)
-            .filter(move |child| id != SubagentId::MAIN || child.latest.payer == id)
+            .filter(|child| child.works_for_parent())
     }
 
     /// Everything beneath `id`, depth first.
@@ -129,17 +135,36 @@ impl Tree {
             .take_while(|id| *id != SubagentId::MAIN)
     }
 
-    pub fn keyed(&self, key: &str) -> Option<SubagentId> {
-        self.keys.get(key).copied()
+    /// The tree as a host may keep it: it names no folder of this machine, and has none of the keys
+    /// whose reports only this session holds.
+    pub fn portable(&self) -> Self {
+        let without_folders = |bounds: &mut Option<Arc<Bounds>>| {
+            *bounds = bounds
+                .as_ref()
+                .map(|bounds| bounds.without_folders().into());
+        };
+        let mut tree = self.clone();
+        (tree.workspace, tree.keys.retired) = Default::default();
+        without_folders(&mut tree.bounds);
+        for record in tree
+            .records
+            .values_mut()
+            .filter(|it| it.latest.ceiling.is_some())
+        {
+            without_folders(&mut Arc::make_mut(record).latest.ceiling);
+        }
+        tree
     }
 
-    /// Takes over the records of `other`. Events, ids and usage go on counting from here.
-    pub fn restore(&mut self, other: Self) {
+    /// Takes over the records of `other`. Events, ids, usage and retired keys go on from here.
+    pub fn restore(&mut self, mut other: Self) {
+        other.keys.retired = std::mem::take(&mut self.keys.retired);
         *self = Self {
             seq: self.seq,
             last_id: self.last_id.max(other.last_id),
             usage: self.usage,
             workspace: self.workspace.take(),
+            bounds: self.bounds.take(),
             ..other
         };
         let cut_off = self
@@ -151,13 +176,16 @@ impl Tree {
 
     /// The same counters, and no records.
     pub fn without_records(&self) -> Self {
-        Self {
+        let mut tree = Self {
             seq: self.seq,
             last_id: self.last_id,
             usage: self.usage,
             workspace: self.workspace.clone(),
+            bounds: self.bounds.clone(),
             ..Self::default()
-        }
+        };
+        tree.keys.retired = self.keys.retired.clone();
+        tree
     }
 
     /// Adds a record that was stored, or says what is wrong with it.
@@ -195,6 +223,9 @@ impl Tree {
         if let Some(workspace) = event.new_workspace() {
             self.workspace = Some(workspace.clone());
         }
+        if let EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } = &event.kind {
+            self.bounds = start.bounds.clone().or(self.bounds.take());
+        }
         match &event.kind {
             EventKind::Spawned {
                 parent,
@@ -202,7 +233,7 @@ impl Tree {
                 key,
                 start,
             } => return self.insert(Record::new(event, *parent, label, key, start).into()),
-            EventKind::Removed => return self.remove(id),
+            EventKind::Removed => return self.remove(id, event.at),
             EventKind::Restored => return,
             EventKind::Requested { .. } => self.charge(id, 1, Usage::default()),
             EventKind::Used { usage } => self.charge(id, 0, *usage),
@@ -212,7 +243,24 @@ impl Tree {
             return;
         };
         let before = Self::memberships(record);
+        // Each prompt of the main agent has a key of its own.
+        let is_prompt = id == SubagentId::MAIN
+            && matches!(
+                event.kind,
+                EventKind::Resumed {
+                    continued: false,
+                    ..
+                }
+            );
+        if is_prompt {
+            self.keys.retire(record, event.at);
+        }
         record.apply(event);
+        if is_prompt {
+            self.keys.insert(record);
+        } else if matches!(&event.kind, EventKind::Ended { outcome, .. } if !outcome.is_final()) {
+            record.latest.ceiling = record.latest.ceiling.take().or(self.bounds.clone());
+        }
         if before != Self::memberships(record) {
             let record = self.records[&id].clone();
             self.index(&record, Self::memberships(&record));
@@ -250,20 +298,18 @@ impl Tree {
     fn insert(&mut self, record: Arc<Record>) {
         self.last_id = self.last_id.max(record.id.0);
         self.index(&record, Self::memberships(&record));
-        self.keys.extend(record.key.clone().zip(Some(record.id)));
+        self.keys.insert(&record);
         self.records.insert(record.id, record);
     }
 
-    fn remove(&mut self, id: SubagentId) {
+    fn remove(&mut self, id: SubagentId, at: Timestamp) {
         let beneath: Vec<_> = self.descendants(id).map(|record| record.id).collect();
         for id in beneath.into_iter().chain([id]) {
             let Some(record) = self.records.remove(&id) else {
                 continue;
             };
             self.index(&record, [false; 6]);
-            if let Some(key) = &record.key {
-                self.keys.remove(key);
-            }
+            self.keys.retire(&record, at);
         }
     }
 
@@ -296,6 +342,10 @@ struct Stored {
     usage: Usage,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     workspace: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bounds: Option<Arc<Bounds>>,
+    #[serde(default, skip_serializing_if = "Retired::is_empty")]
+    retired_keys: Retired,
     records: Vec<Arc<Record>>,
 }
 
@@ -306,6 +356,8 @@ impl From<Tree> for Stored {
             last_id: tree.last_id,
             usage: tree.usage,
             workspace: tree.workspace,
+            bounds: tree.bounds,
+            retired_keys: tree.keys.retired,
             records: tree.records.into_values().collect(),
         }
     }
@@ -320,8 +372,10 @@ impl TryFrom<Stored> for Tree {
             last_id: stored.last_id,
             usage: stored.usage,
             workspace: stored.workspace,
+            bounds: stored.bounds,
             ..Self::default()
         };
+        tree.keys.retired = stored.retired_keys;
         stored
             .records
             .into_iter()

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    Awaited, Code, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason, Result, RunId,
-    SUBAGENT_TOOL, Saved, Setup, Start, Status, SubagentId, Timestamp, Usage, Worktree, text,
+    Awaited, Bounds, Code, Estimate, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason,
+    Result, RunId, SUBAGENT_TOOL, Saved, Setup, Start, Status, SubagentId, Timestamp, Usage,
+    Worktree, is_zero, text,
 };
 
 /// How many earlier generations and delivered steering messages a record remembers.
@@ -22,6 +23,9 @@ pub struct Record {
     pub label: Arc<str>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<Arc<str>>,
+    /// The fingerprint of the task that the key was given with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keyed_task: Option<u64>,
     pub setup: Arc<Setup>,
     /// What a follow-up continues from. While a generation is active, what that one began with.
     pub history: History,
@@ -77,15 +81,39 @@ pub struct Generation {
     pub subscribed: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub receipts: Vec<Party>,
+    /// The main agent has steered it.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub followed: bool,
+    /// Nobody wants it continued.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub withdrawn: bool,
+    /// What it may use besides the session's bounds: set if it is continued work, or can become so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ceiling: Option<Arc<Bounds>>,
+    /// What it has used of its own limits, with the generations that it continues.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub effort: Effort,
+    /// Its request in flight.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_flight: Option<Estimate>,
     /// Matters only while it is active, and no generation stays active through a reopening.
     #[serde(skip)]
     pub live: Live,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Live {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Effort {
+    /// The turns of the generations that this one continues.
+    pub earlier_turns: u32,
+    /// The latest turn has no reply yet, so it is not used up if the work is cut off now.
+    pub asking: bool,
     pub worked_ms: u64,
     pub working_since: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Live {
     pub restarted_at: Vec<Timestamp>,
     pub steers_accepted: u32,
     pub warned: bool,
@@ -107,6 +135,9 @@ pub struct News {
     /// `None` for activity, which reports the status at the time of delivery.
     pub status: Option<Status>,
     pub at: Timestamp,
+    /// It is of the host's own work, and so none of the main agent's business.
+    #[serde(default, skip_serializing_if = "is_zero", rename = "hostOnly")]
+    pub host_only: bool,
 }
 
 /// Where a history is: a checkpoint, then the logs of any runs that were cut off after it.
@@ -166,6 +197,11 @@ impl Generation {
             delivered: Vec::new(),
             subscribed: start.initiated_by == Party::Model,
             receipts: Vec::new(),
+            followed: false,
+            withdrawn: false,
+            ceiling: start.ceiling.clone(),
+            effort: Effort::default(),
+            in_flight: None,
             live: Live::default(),
         }
     }
@@ -188,9 +224,14 @@ impl Generation {
         self.end()?.reason
     }
 
-    /// Whether a crash or a shutdown cut it off, so that it can be continued.
+    /// Whether a crash or a shutdown cut it off, and it is still wanted.
     pub fn is_cut_off(&self) -> bool {
-        self.reason().is_some_and(Reason::can_continue)
+        !self.withdrawn && self.reason().is_some_and(Reason::can_continue)
+    }
+
+    /// Whether its end is decided, and yet it could be continued now or after a reopening.
+    pub fn may_be_continued(&self) -> bool {
+        !self.withdrawn && self.outcome.as_ref().is_some_and(|it| !it.is_final())
     }
 
     pub fn status(&self) -> Status {
@@ -202,8 +243,8 @@ impl Generation {
     }
 
     pub fn worked_ms(&self, now: Timestamp) -> u64 {
-        let since = self.live.working_since;
-        self.live.worked_ms + since.map_or(0, |since| now.saturating_sub(since))
+        let since = self.effort.working_since;
+        self.effort.worked_ms + since.map_or(0, |since| now.saturating_sub(since))
     }
 }
 
@@ -226,6 +267,7 @@ impl Record {
             parent,
             label: label.clone(),
             key: key.clone(),
+            keyed_task: start.keyed.as_ref().map(|keyed| keyed.task),
             setup: start.setup.clone(),
             history: History::default(),
             worktree: None,
@@ -270,6 +312,17 @@ impl Record {
         self.setup.has_tool(SUBAGENT_TOOL)
     }
 
+    /// Whether its parent began its latest generation. The root's children may be the host's or the
+    /// user's instead of the main agent's.
+    pub fn works_for_parent(&self) -> bool {
+        self.parent != SubagentId::MAIN || self.latest.payer == SubagentId::MAIN
+    }
+
+    /// Whether its parent's model waits for it, and hears of its end.
+    pub fn is_followed(&self) -> bool {
+        self.works_for_parent() || self.latest.followed
+    }
+
     pub fn is_top_level(&self) -> bool {
         self.parent == SubagentId::MAIN && self.id != SubagentId::MAIN
     }
@@ -279,20 +332,34 @@ impl Record {
         if latest.goes_on() && !matches!(event.kind, EventKind::Ending { .. }) {
             latest.last_activity_at = at;
         }
+        if matches!(
+            event.kind,
+            EventKind::Said { .. } | EventKind::ToolStarted { .. } | EventKind::ToolFinished { .. }
+        ) {
+            // Text that is said while it ends is half a reply.
+            latest.effort.asking &= !latest.goes_on();
+        }
         match &event.kind {
             EventKind::Resumed { continued, start } => self.resume(event, start, *continued),
             EventKind::Working => {
                 latest.started_at.get_or_insert(at);
-                latest.live.working_since = Some(at);
+                latest.effort.working_since = Some(at);
             }
             EventKind::Waiting => {
-                latest.live.worked_ms = latest.worked_ms(at);
-                latest.live.working_since = None;
+                latest.effort.worked_ms = latest.worked_ms(at);
+                latest.effort.working_since = None;
             }
             EventKind::Worktree { worktree } => self.worktree.clone_from(worktree),
-            EventKind::Requested { turn } => latest.turns += u32::from(*turn),
+            EventKind::Requested { turn } => {
+                latest.turns += u32::from(*turn);
+                latest.effort.asking |= *turn;
+                latest.in_flight = event.estimate;
+            }
             EventKind::Warned => latest.live.warned = true,
-            EventKind::Used { usage } => latest.usage += *usage,
+            EventKind::Used { usage } => {
+                latest.usage += *usage;
+                latest.in_flight = None;
+            }
             EventKind::Said { preview, bytes } => {
                 latest.preview = Some(preview.clone());
                 latest.output_bytes = *bytes;
@@ -331,6 +398,18 @@ impl Record {
             EventKind::Ending { outcome } => latest.outcome = Some(outcome.clone()),
             EventKind::Ended { outcome, history } => self.end(outcome, *history, at),
             EventKind::Reopened => latest.outcome = Some(interrupted()),
+            EventKind::Withdrawn { outcome } => self.withdraw(outcome.as_ref()),
+            EventKind::Followed => latest.followed = true,
+            EventKind::Unseen {
+                party,
+                receipt,
+                notices,
+            } => {
+                latest.receipts.retain(|other| !receipt || other != party);
+                for kind in notices {
+                    self.announce_again(*party, *kind, event);
+                }
+            }
             EventKind::HistoryLost => self.history = History::default(),
             EventKind::Told { party } => self.clear_news(*party, event.generation),
             EventKind::Collected { party } => {
@@ -361,8 +440,18 @@ impl Record {
             let superseded = continued || news.to == Party::User || news.to == start.initiated_by;
             news.kind == NoticeKind::Finished && !superseded
         });
+        if self.id == SubagentId::MAIN && !continued {
+            let keyed = start.keyed.clone().map(|keyed| (keyed.key, keyed.task));
+            (self.key, self.keyed_task) = keyed.unzip();
+        }
         if continued {
-            self.latest.subscribed = last.subscribed;
+            (self.latest.subscribed, self.latest.followed) = (last.subscribed, last.followed);
+            self.latest.effort = Effort {
+                earlier_turns: (last.effort.earlier_turns + last.turns)
+                    .saturating_sub(last.effort.asking.into()),
+                worked_ms: last.effort.worked_ms,
+                ..Effort::default()
+            };
             self.latest.spent = last.spent;
             // If whoever began the last generation has collected it, they have these back.
             if !last.receipts.contains(&last.initiated_by) {
@@ -381,9 +470,15 @@ impl Record {
 
     fn end(&mut self, outcome: &Outcome, saved: Saved, at: Timestamp) {
         let latest = &mut self.latest;
-        // Nobody knows when an interrupted generation died, and the time offline is not its own.
-        let offline = outcome.reason == Some(Reason::Interrupted);
-        latest.finished_at = Some(if offline { latest.last_activity_at } else { at });
+        // Nobody knows when a generation without a checkpoint died, and the time offline is not its own.
+        let offline = outcome.reason == Some(Reason::Interrupted) || saved == Saved::Log;
+        let finished_at = if offline { latest.last_activity_at } else { at };
+        latest.effort.worked_ms = latest.worked_ms(finished_at);
+        (latest.finished_at, latest.effort.working_since) = (Some(finished_at), None);
+        latest.in_flight = None;
+        if outcome.is_final() {
+            (latest.effort, latest.ceiling) = Default::default();
+        }
         latest.outcome = Some(outcome.clone());
         latest.live = Live::default();
         match saved {
@@ -410,6 +505,17 @@ impl Record {
         }
     }
 
+    fn withdraw(&mut self, outcome: Option<&Outcome>) {
+        self.latest.withdrawn = true;
+        if let Some(outcome) = outcome {
+            self.latest.outcome = Some(outcome.clone());
+            let number = self.latest.number;
+            for news in self.news.iter_mut().filter(|it| it.generation == number) {
+                news.status = news.status.and(Some(outcome.status));
+            }
+        }
+    }
+
     fn announce(&mut self, to: Party, kind: NoticeKind, status: Option<Status>, at: Timestamp) {
         self.news.reserve_exact(1);
         self.news.push(News {
@@ -418,7 +524,23 @@ impl Record {
             generation: self.latest.number,
             status,
             at,
+            host_only: kind == NoticeKind::Finished && !self.is_followed(),
         });
+    }
+
+    fn announce_again(&mut self, to: Party, kind: NoticeKind, event: &Event) {
+        let past = self
+            .earlier
+            .iter()
+            .find(|past| past.generation == event.generation);
+        let status = past.map_or(self.latest.status(), |past| past.status);
+        self.announce(
+            to,
+            kind,
+            (kind == NoticeKind::Finished).then_some(status),
+            event.at,
+        );
+        self.news.last_mut().expect("one was just added").generation = event.generation;
     }
 
     fn clear_news(&mut self, party: Party, generation: u32) {

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Record, Tree, record::interrupted};
 use crate::protocol::{
-    Event, EventKind, Limits, Outcome, Reason, RestartPolicy, RunId, Saved, SubagentId, Timestamp,
+    Estimate, Event, EventKind, Limits, Outcome, Reason, RestartPolicy, RunId, Saved, SubagentId,
+    Timestamp,
 };
 
 /// One step of a session: decisions about `tree` at the instant `now`.
@@ -26,12 +27,23 @@ impl Rules<'_> {
     }
 
     pub(super) fn emit_for(&mut self, id: SubagentId, generation: u32, kind: EventKind) {
+        self.emit_with(id, generation, kind, None);
+    }
+
+    pub(super) fn emit_with(
+        &mut self,
+        id: SubagentId,
+        generation: u32,
+        kind: EventKind,
+        estimate: Option<Estimate>,
+    ) {
         let event = Event {
             seq: self.tree.seq + 1,
             at: self.now,
             subagent_id: id,
             generation,
             kind,
+            estimate,
         };
         self.tree.apply(&event);
         self.events.push(event);
@@ -44,9 +56,54 @@ impl Rules<'_> {
             if !self.tree.get(next).is_some_and(|r| r.latest.goes_on()) {
                 continue;
             }
+            // Only a later generation can have children that an earlier one left cut off.
+            if outcome.is_final() && self.tree.records[&next].latest.number > 1 {
+                self.withdraw_children(next);
+            }
             self.emit(next, EventKind::Ending { outcome });
             let orphaned = || Reason::ParentEnded.because(format!("{id} ended early"));
             ending.extend(self.tree.dependents(next).map(|r| (r.id, orphaned())));
+        }
+    }
+
+    /// Sees to it that `id` and all that worked for it are never continued. Where the work has
+    /// ended as cut off, a `cancel` becomes its end.
+    pub fn withdraw(&mut self, id: SubagentId, cancel: Option<Outcome>) {
+        let mut unwanted = vec![(id, cancel)];
+        while let Some((next, cancel)) = unwanted.pop() {
+            let Some(record) = self
+                .tree
+                .get(next)
+                .filter(|it| it.latest.may_be_continued())
+            else {
+                continue;
+            };
+            let orphaned = cancel
+                .as_ref()
+                .map(|_| Reason::ParentEnded.because(format!("{id} ended early")));
+            let outcome = cancel.filter(|_| record.latest.is_cut_off());
+            let children = self.tree.children(next).filter(|it| it.works_for_parent());
+            unwanted.extend(children.map(|child| (child.id, orphaned.clone())));
+            self.emit(next, EventKind::Withdrawn { outcome });
+        }
+    }
+
+    /// `parent` has moved on from whatever was cut off beneath it.
+    pub(super) fn withdraw_children(&mut self, parent: SubagentId) {
+        let children = self.tree.children(parent);
+        let unwanted = children.filter(|it| it.works_for_parent() && it.latest.may_be_continued());
+        for child in Vec::from_iter(unwanted.map(|child| child.id)) {
+            self.withdraw(child, None);
+        }
+    }
+
+    /// Ends everything that is active, since the time for all of it is up.
+    pub fn expire(&mut self) {
+        for id in self.ids_where(|record| record.latest.goes_on()) {
+            self.end(
+                id,
+                Reason::Deadline.because("the time for the whole tree ran out"),
+            );
         }
     }
 
@@ -76,21 +133,48 @@ impl Rules<'_> {
         policy.backoff.saturating_mul(1 << recent.min(6))
     }
 
-    /// Ends what was active in a tree that nobody runs any more, children first.
+    /// Ends what was active in a tree that nobody runs any more, children first. An end that was
+    /// decided stands, and a request that was in flight is counted at its estimate.
     ///
     /// `saved` is [`Saved::Log`] after a crash, and [`Saved::Unchanged`] in a snapshot, whose
     /// logs have grown since.
     pub fn interrupt(&mut self, saved: Saved) {
-        for id in self.ids_where(|record| record.latest.reason() == Some(Reason::Archive)) {
+        let failed_to_archive =
+            |it: &Record| it.latest.reason() == Some(Reason::Archive) && !it.latest.withdrawn;
+        for id in self.ids_where(failed_to_archive) {
             self.emit(id, EventKind::Reopened);
         }
+        let decided = |record: &Record| {
+            // A snapshot's history lacks the answer of a generation that was about to complete.
+            let stands =
+                |it: &Outcome| it.is_final() && (saved == Saved::Log || it.reason.is_some());
+            record.latest.outcome.clone().filter(stands)
+        };
         let active = self.ids_where(|record| !record.latest.has_ended());
+        for &id in &active {
+            let record = &self.tree.records[&id];
+            let parent = self
+                .tree
+                .get(record.parent)
+                .filter(|it| it.id != id && record.works_for_parent());
+            if parent.is_some_and(|parent| !parent.latest.has_ended() && decided(parent).is_some())
+            {
+                self.end(
+                    id,
+                    Reason::ParentEnded.because(format!("{} ended early", record.parent)),
+                );
+            }
+        }
         for id in active.into_iter().rev() {
-            if self.tree.records[&id].latest.goes_on() {
+            let record = self.tree.records[&id].clone();
+            if record.latest.goes_on() {
                 let outcome = interrupted();
                 self.emit(id, EventKind::Ending { outcome });
             }
-            self.finish(id, interrupted(), saved);
+            if let Some(usage) = record.latest.in_flight.map(Into::into) {
+                self.emit(id, EventKind::Used { usage });
+            }
+            self.finish(id, decided(&record).unwrap_or_else(interrupted), saved);
         }
     }
 

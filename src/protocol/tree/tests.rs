@@ -11,8 +11,8 @@ use uuid::Uuid;
 
 use super::*;
 use crate::protocol::{
-    Caller, CompletionNotify, Limits, NoticeKind, Party, Reason, RestartPolicy, Result, RunId,
-    Saved, Snapshot, Status, Timestamp,
+    Caller, CompletionNotify, Estimate, Keyed, Limits, NoticeKind, Party, Reason, RestartPolicy,
+    Result, RunId, SUBAGENT_TOOL, Saved, Setup, Snapshot, Status, Timestamp,
 };
 
 const MAIN: SubagentId = SubagentId::MAIN;
@@ -162,10 +162,16 @@ impl Session {
         };
         let next = Followup {
             workspace: None,
+            bounds: None,
+            ceiling: None,
+            keyed: None,
             session: &"session".parse().unwrap(),
             run: Uuid::from_u128(self.tree.seq().into()),
             prompt: text,
-            setup: Arc::default(),
+            setup: Arc::new(Setup {
+                tools: vec![SUBAGENT_TOOL.into()],
+                ..Setup::default()
+            }),
         };
         let mut rules = Rules {
             tree: &mut self.tree,
@@ -177,13 +183,16 @@ impl Session {
         let id = target.as_ref().map_or(MAIN, |record| record.id);
         match (action, target.as_ref().map(|record| &record.latest)) {
             (Spawn, _) => {
-                let key = Some("key").filter(|key| rules.tree.keyed(key).is_none());
+                let keyed = Keyed {
+                    key: format!("key {variant}").into(),
+                    task: 1,
+                };
+                let keyed = Some(keyed).filter(|it| rules.tree.keys.find(it) == Ok(None));
                 let new = NewSubagent {
                     label: "label",
-                    key,
                     max_records: usize::MAX,
                     awaited: None,
-                    first: next,
+                    first: Followup { keyed, ..next },
                 };
                 rules.spawn(caller, new)?;
             }
@@ -199,13 +208,15 @@ impl Session {
             (Remove, _) => drop(rules.remove(caller, id)?),
             (Collect, Some(latest)) => {
                 rules.tree.find(caller, id, Access::Own)?;
-                rules.collect(caller.party, &latest.run);
+                rules.collect(caller, &latest.run);
             }
             (Inspect, Some(latest)) => rules.make_aware(caller, &latest.run),
             (LoseHistory, Some(latest)) => rules.lose_history(id, &latest.run),
             (Turn, _) => {
                 rules.set_working(id, true);
-                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2), false) {
+                if let Some(delivery) =
+                    rules.begin_turn(id, variant.is_multiple_of(2), false, Estimate(1, 0.0))
+                {
                     notices = delivery.notices;
                     let usage = Usage {
                         input: variant as u64,
@@ -411,7 +422,7 @@ fn a_receipt_for_a_generation_that_was_replaced_is_not_set() {
             if let EventKind::Spawned { start, .. } = &event.kind
                 && !is_latest(&start.run)
             {
-                rules.collect(Party::User, &start.run);
+                rules.collect(Caller::outside(Party::User), &start.run);
             }
         }
         assert_eq!(events, []);

@@ -1,10 +1,10 @@
 //! Decisions about a generation's own progress: clock, turns, budget and final answer.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Caller, CompletionNotify, EventKind, Limits, Notice, NoticeKind, Outcome, Party, Reason,
+    Caller, CompletionNotify, Estimate, EventKind, Limits, Notice, NoticeKind, Outcome, Reason,
     SubagentId, Timestamp, text,
 };
 
@@ -33,28 +33,35 @@ pub enum AtAnswer {
 }
 
 impl Record {
+    /// The limits on its work in a session that has these.
+    pub fn limits(&self, session: &Limits) -> Limits {
+        let ceiling = self.latest.ceiling.as_ref();
+        ceiling.map_or(*session, |ceiling| session.within(&ceiling.limits, &[]))
+    }
+
     pub fn max_turns(&self, limits: &Limits) -> u32 {
-        limits
-            .max_turns
-            .min(self.setup.max_turns.unwrap_or(u32::MAX))
+        (self.limits(limits).max_turns).min(self.setup.max_turns.unwrap_or(u32::MAX))
     }
 
     pub fn timeout_ms(&self, limits: &Limits) -> Option<u64> {
         let own = self.setup.timeout_ms;
         match self.id {
             SubagentId::MAIN => own,
-            _ => Some(limits.timeout_ms.min(own.unwrap_or(u64::MAX))),
+            _ => Some(self.limits(limits).timeout_ms.min(own.unwrap_or(u64::MAX))),
         }
+    }
+
+    /// The limit on each request and tool call of the main agent, whose working time has none.
+    pub fn step_timeout(&self, limits: &Limits) -> Option<Duration> {
+        (self.id == SubagentId::MAIN).then(|| Duration::from_millis(self.limits(limits).timeout_ms))
     }
 }
 
 impl Tree {
     pub fn at_answer(&self, id: SubagentId, limits: &Limits, now: Timestamp) -> AtAnswer {
-        let waits = self
-            .active_children(id)
-            .any(|child| child.latest.subscribed);
+        let waits = self.active_children(id).any(|child| child.is_followed());
         let own = Caller::inside(id, self.records[&id].latest.number);
-        let oldest_notice = (self.news_for(id, Party::Model))
+        let oldest_notice = (self.news_for(own))
             .take_while(|_| self.gets_notices(own, limits))
             .filter(|(_, news)| news.kind == NoticeKind::Finished)
             .map(|(_, news)| news.at)
@@ -71,6 +78,7 @@ impl Tree {
     /// The most spent share of any of the budgets that `id` draws on, and that budget's setting.
     /// `unsent` requests of its own have been counted already, and are left out.
     fn most_spent(&self, id: SubagentId, limits: &Limits, unsent: u64) -> (f64, &'static str) {
+        let limits = self.records[&id].limits(limits);
         let payer = self.get(self.records[&id].latest.payer);
         let spent = payer.map(|payer| payer.latest.spent).unwrap_or_default();
         let float = |count: u64| count as f64;
@@ -100,7 +108,7 @@ impl Tree {
 impl Rules<'_> {
     /// Starts or stops the clock.
     pub fn set_working(&mut self, id: SubagentId, working: bool) {
-        match (self.tree.records[&id].latest.live.working_since, working) {
+        match (self.tree.records[&id].latest.effort.working_since, working) {
             (None, true) => self.emit(id, EventKind::Working),
             (Some(_), false) => self.emit(id, EventKind::Waiting),
             _ => {}
@@ -112,10 +120,16 @@ impl Rules<'_> {
     ///
     /// An `idle` model has nothing in hand, so it hears of ended children in any mode. A turn
     /// that begins `again`, after a crash, costs only its request.
-    pub fn begin_turn(&mut self, id: SubagentId, idle: bool, again: bool) -> Option<Delivery> {
+    pub fn begin_turn(
+        &mut self,
+        id: SubagentId,
+        idle: bool,
+        again: bool,
+        estimate: Estimate,
+    ) -> Option<Delivery> {
         let record = &self.tree.records[&id];
         let (latest, max_turns) = (&record.latest, record.max_turns(self.limits));
-        let turn = latest.turns + u32::from(!again);
+        let turn = latest.effort.earlier_turns + latest.turns + u32::from(!again);
         if turn > max_turns {
             let failure = format!("it needed more than its {max_turns} turns");
             self.end(id, Reason::MaxTurns.because(failure));
@@ -124,7 +138,7 @@ impl Rules<'_> {
         let nearly_spent = self.tree.most_spent(id, self.limits, 0).0 >= WRAP_UP_SHARE;
         let wrap_up = !latest.live.warned && (nearly_spent || turn == max_turns);
         let (own, steers) = (Caller::inside(id, latest.number), latest.steers.clone());
-        if !self.request(id, !again) {
+        if !self.request(id, !again, estimate) {
             return None;
         }
         let eager = self.limits.completion_notify == CompletionNotify::Steer;
@@ -143,10 +157,16 @@ impl Rules<'_> {
     }
 
     /// Counts a request before it is sent, or ends the generation if the budget is spent.
-    pub fn request(&mut self, id: SubagentId, turn: bool) -> bool {
+    pub fn request(&mut self, id: SubagentId, turn: bool, estimate: Estimate) -> bool {
         let has_budget = self.has_budget(id, 0);
         if has_budget {
-            self.emit(id, EventKind::Requested { turn });
+            let generation = self.tree.records[&id].latest.number;
+            self.emit_with(
+                id,
+                generation,
+                EventKind::Requested { turn },
+                Some(estimate),
+            );
         }
         has_budget
     }

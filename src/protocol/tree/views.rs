@@ -36,6 +36,7 @@ impl Record {
             failure: latest.end().and_then(|outcome| outcome.failure.clone()),
             collected: self.collected_by(caller),
             resumable: ended && self.history.exists(),
+            continuable: latest.is_cut_off(),
             hints: Vec::new(),
             undelivered: if ended {
                 latest.steers.clone()
@@ -71,7 +72,7 @@ impl Record {
 
     fn phase(&self) -> Phase {
         let latest = &self.latest;
-        match (latest.started_at, latest.live.working_since) {
+        match (latest.started_at, latest.effort.working_since) {
             _ if latest.has_ended() => Phase::Ended,
             _ if !latest.goes_on() => Phase::Ending,
             (None, _) => Phase::Queued,

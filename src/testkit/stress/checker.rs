@@ -1,4 +1,5 @@
-//! Holding what a caller is told against what really happened, and against what it was told before.
+//! Holding what the caller of one session is told against what really happened, and against what
+//! it was told before.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,29 +7,42 @@ use std::{
     sync::Arc,
 };
 
-use super::{player::DELEGATED, witness::Witness};
-use crate::{Event, EventKind, Info, Message, Outcome, Reason, Status, SubagentId};
+use super::{
+    ledger::Brief,
+    witness::{Witness, session_of},
+};
+use crate::{Event, EventKind, Info, Message, Outcome, Place, Reason, Status, SubagentId};
+
+/// The label of the subagents that nothing removes unless it is asked to. Those of `run` and
+/// `delegate` have others.
+pub const KEPT: &str = "child";
+
+type End = (Status, Option<Reason>);
 
 /// The latest that the caller knows of a subagent.
 #[derive(Default)]
 struct Told {
     parent: Option<SubagentId>,
     generation: u32,
-    end: Option<(Status, Option<Reason>)>,
+    end: Option<End>,
     collected: bool,
+    /// Why this generation must never be continued.
+    given_up: Option<&'static str>,
 }
 
 /// What the events of one opening of the session have said.
 #[derive(Default)]
 struct Heard {
     last_seq: Option<u64>,
-    /// The generation of each active subagent.
-    active: BTreeMap<SubagentId, u32>,
+    /// The generation of each active subagent, and whether it was continued.
+    active: BTreeMap<SubagentId, (u32, bool)>,
     output: BTreeMap<(SubagentId, u32), Arc<str>>,
+    started_calls: BTreeSet<(SubagentId, u32, u32)>,
 }
 
 pub struct Checker {
     pub witness: Arc<Witness>,
+    session: usize,
     told: BTreeMap<SubagentId, Told>,
     removed: BTreeSet<SubagentId>,
     heard: Heard,
@@ -38,9 +52,10 @@ pub struct Checker {
 }
 
 impl Checker {
-    pub fn new(witness: Arc<Witness>) -> Self {
+    pub fn new(witness: Arc<Witness>, session: usize) -> Self {
         Self {
             witness,
+            session,
             told: BTreeMap::new(),
             removed: BTreeSet::new(),
             heard: Heard::default(),
@@ -50,36 +65,69 @@ impl Checker {
     }
 
     /// The session has been opened again, and holds `tree`.
-    pub fn reopened(&mut self, witness: Arc<Witness>, tree: &[Info]) {
-        (self.witness, self.heard) = (witness, Heard::default());
+    pub fn reopened(&mut self, tree: &[Info]) {
+        self.heard = Heard::default();
         let found: BTreeMap<_, _> = tree.iter().map(|info| (info.id, info)).collect();
         for (id, told) in &self.told {
-            let lost = match found.get(id) {
+            let (invariant, lost) = match found.get(id) {
                 None if self.may_be_removed(*id) => continue,
-                None => "is gone",
+                None => (8, "is gone"),
                 Some(info) if info.generation > told.generation => continue,
-                Some(info) if info.generation < told.generation => "has lost a generation",
-                Some(info) if told.collected && !info.collected => "has lost its receipt",
-                Some(info) if told.end.is_some_and(|end| !same_end(end, info)) => "has another end",
+                Some(info) if info.generation < told.generation => (8, "has lost a generation"),
+                Some(info) if told.collected && !info.collected => (8, "has lost its receipt"),
+                Some(info) if told.end.is_some_and(|end| !self.may_follow(end, info)) => {
+                    (11, "has another end than was decided")
+                }
                 Some(_) => continue,
             };
             self.witness
-                .violation(8, format!("after reopening, {id} {lost}"));
+                .violation(invariant, format!("after reopening, {id} {lost}"));
         }
         for id in self.removed.iter().filter(|id| found.contains_key(id)) {
             self.witness
                 .violation(8, format!("after reopening, {id} is back from its removal"));
         }
-        for info in tree.iter().filter(|info| !info.status.has_ended()) {
-            self.witness
-                .violation(1, format!("after reopening, {} has not ended", info.id));
+        for info in tree {
+            if !info.status.has_ended() {
+                self.witness
+                    .violation(1, format!("after reopening, {} has not ended", info.id));
+            }
+            self.accepted(info.id, info.generation);
+            self.place(info.id, info.parent, &info.label);
         }
     }
 
+    /// Whether a generation that was said to end as `told` may stand as it does `now`.
+    fn may_follow(&self, told: End, now: &Info) -> bool {
+        let was_cut_off = |reason: Reason| reason.can_continue() || reason == Reason::Archive;
+        let could_not_be_written =
+            told.0 == Status::Completed && self.witness.evidence().lost_writes;
+        told == (now.status, now.reason)
+            || told.1.is_some_and(was_cut_off) && now.status == Status::Cancelled
+            || (told.1.is_some_and(was_cut_off) || could_not_be_written)
+                && now.reason.is_some_and(was_cut_off)
+    }
+
+    /// A restore is about to replace the tree, or has.
+    pub fn forget(&mut self) {
+        (self.told, self.removed, self.steers) = Default::default();
+        self.witness.evidence().sessions[self.session].blur();
+    }
+
+    fn lineage(&self, id: SubagentId) -> impl Iterator<Item = SubagentId> {
+        let parent = |id: &SubagentId| {
+            self.told
+                .get(id)?
+                .parent
+                .filter(|it| *it != SubagentId::MAIN)
+        };
+        std::iter::successors(Some(id), parent)
+    }
+
     fn may_be_removed(&self, id: SubagentId) -> bool {
-        let doomed = &self.witness.evidence.lock().doomed;
-        std::iter::successors(Some(id), |id| self.told.get(id)?.parent)
-            .any(|id| doomed.contains(&id))
+        let doomed = &self.witness.evidence().doomed;
+        self.lineage(id)
+            .any(|id| doomed.contains(&(self.session, id)))
     }
 
     pub fn removed(&mut self, id: SubagentId) {
@@ -99,59 +147,74 @@ impl Checker {
         }
     }
 
-    /// A reply has shown a top-level subagent. While the disk works, all that it shows is written.
+    fn place(&mut self, id: SubagentId, parent: SubagentId, label: &str) {
+        self.told.entry(id).or_default().parent = Some(parent);
+        if label != KEPT && id != SubagentId::MAIN {
+            self.witness.evidence().doomed.insert((self.session, id));
+        }
+    }
+
+    fn generation(&mut self, id: SubagentId, generation: u32) -> Option<&mut Told> {
+        self.told
+            .get_mut(&id)
+            .filter(|told| told.generation == generation)
+    }
+
+    /// Nobody wants these generations any more.
+    pub fn give_up<'a>(&mut self, infos: impl IntoIterator<Item = &'a Info>, why: &'static str) {
+        for info in infos {
+            if let Some(told) = self.generation(info.id, info.generation) {
+                told.given_up = Some(why);
+            }
+        }
+    }
+
+    /// A reply has shown a subagent at the root. While the disk works, all that it shows is written.
     pub fn shown(&mut self, info: &Info, disk_works: bool) {
-        let id = info.id;
+        let (id, has_ended) = (info.id, info.status.has_ended());
         if disk_works {
             self.accepted(id, info.generation);
         }
-        if let Some(told) = self
-            .told
-            .get_mut(&id)
-            .filter(|told| told.generation == info.generation)
-        {
-            if told.end.is_some_and(|end| !same_end(end, info)) {
-                self.witness.violation(
-                    1,
-                    format!(
-                        "{id} had ended as {:?}, and is now {}",
-                        told.end, info.status
-                    ),
-                );
-            }
-            told.end = info
-                .status
-                .has_ended()
-                .then_some((info.status, info.reason));
-            told.collected |= info.collected && disk_works;
+        let end = self
+            .generation(id, info.generation)
+            .and_then(|told| told.end);
+        if has_ended && end.is_some_and(|end| !self.may_follow(end, info)) {
+            self.witness.violation(
+                1,
+                format!("{id} had ended as {end:?}, and is now {}", info.status),
+            );
         }
-        if info.status.has_ended() {
-            self.witness.seen.lock().ended.insert(id);
-            if let Some(orphan) = self
-                .witness
-                .at_work(|place| place.subagent == id || place.ancestors.contains(&id))
-            {
-                self.witness
-                    .violation(4, format!("{id} has ended, and {orphan} is still at work"));
-            }
+        if !has_ended {
+            return;
         }
+        if let Some(told) = self.generation(id, info.generation) {
+            told.end = Some((info.status, info.reason));
+            // The main agent is joined as the user, whose receipts a reopening does not show.
+            told.collected |= info.collected && disk_works && id != SubagentId::MAIN;
+        }
+        let Some(brief) = Brief::parse(&info.prompt).filter(|brief| brief.part == 0) else {
+            return;
+        };
+        if let Some(job) = self.witness.evidence().sessions[self.session].job(brief.job) {
+            job.ended = Some(!info.reason.is_some_and(Reason::can_continue));
+        }
+        let is_within = |place: &Place| place.subagent == id || place.ancestors.contains(&id);
+        if let Some(orphan) = self.at_work(is_within) {
+            self.witness
+                .violation(4, format!("{id} has ended, and {orphan} is still at work"));
+        }
+    }
+
+    pub fn at_work(&self, matters: impl Fn(&Place) -> bool) -> Option<SubagentId> {
+        (self.witness).at_work(|place| session_of(place) == self.session && matters(place))
     }
 
     /// Accounts for the steering messages to a subagent that has ended with this history.
     pub fn audit(&mut self, info: &Info, history: &[Arc<Message>]) {
         for steer in self.steers.remove(&info.id).unwrap_or_default() {
-            let delivered = history
-                .iter()
-                .filter(|message| matches!(&***message, Message::User(text) if *text == steer))
-                .count();
-            let delivered = delivered.max(
-                self.witness
-                    .evidence
-                    .lock()
-                    .steers_sent
-                    .contains(&steer)
-                    .into(),
-            );
+            let is_it = |message: &&Arc<Message>| matches!(&***message, Message::User(text) if *text == steer);
+            let was_sent = self.witness.evidence().steers_sent.contains(&steer);
+            let delivered = history.iter().filter(is_it).count().max(was_sent.into());
             let undelivered = info
                 .undelivered
                 .iter()
@@ -167,98 +230,101 @@ impl Checker {
     pub fn event(&mut self, event: &Event) {
         let (id, generation) = (event.subagent_id, event.generation);
         (event.seq, id, std::mem::discriminant(&event.kind)).hash(&mut self.digest);
-        if let Some(last) = self
-            .heard
-            .last_seq
-            .replace(event.seq)
-            .filter(|last| last + 1 != event.seq)
-        {
+        let last = self.heard.last_seq.replace(event.seq);
+        if let Some(last) = last.filter(|last| last + 1 != event.seq) {
             self.witness
                 .violation(0, format!("event {} follows event {last}", event.seq));
         }
         match &event.kind {
             EventKind::Spawned { parent, label, .. } => {
-                self.began(id, generation);
+                self.began(id, generation, false);
                 self.place(id, *parent, label);
             }
-            EventKind::Resumed { .. } => self.began(id, generation),
+            EventKind::Resumed { continued, .. } => {
+                let given_up = self
+                    .generation(id, generation - 1)
+                    .and_then(|told| told.given_up);
+                if let Some(why) = given_up.filter(|_| *continued) {
+                    self.witness
+                        .violation(11, format!("{id} is continued, though {why}"));
+                }
+                self.began(id, generation, *continued);
+            }
             EventKind::Said { preview, .. } => {
-                drop(self.heard.output.insert((id, generation), preview.clone()))
+                self.heard.output.insert((id, generation), preview.clone());
+            }
+            EventKind::ToolStarted { call, .. } => {
+                self.heard.started_calls.insert((id, generation, *call));
+            }
+            EventKind::ToolFinished { call, tool, .. } => {
+                if !self.heard.started_calls.remove(&(id, generation, *call))
+                    && let Some(calls) = self.witness.evidence().report.tools.get_mut(&**tool)
+                {
+                    calls.calls += 1;
+                    calls.refusals += 1;
+                }
+            }
+            EventKind::Ending { outcome } => {
+                if let Some(told) = self.generation(id, generation) {
+                    told.end.get_or_insert((outcome.status, outcome.reason));
+                }
             }
             EventKind::Ended { outcome, .. } => self.ended(id, generation, outcome),
+            EventKind::Restored => self.forget(),
             _ => {}
         }
     }
 
-    /// Learns who is whose, which events may not have said before the session was killed.
-    pub fn placed(&mut self, info: &Info) {
-        self.accepted(info.id, info.generation);
-        self.place(info.id, info.parent, &info.label);
-    }
-
-    fn place(&mut self, id: SubagentId, parent: SubagentId, label: &str) {
-        self.told.entry(id).or_default().parent = Some(parent);
-        if label == DELEGATED {
-            self.witness.evidence.lock().doomed.insert(id);
-        }
-    }
-
-    fn began(&mut self, id: SubagentId, generation: u32) {
+    fn began(&mut self, id: SubagentId, generation: u32, continued: bool) {
         self.accepted(id, generation);
-        if let Some(unended) = self.heard.active.insert(id, generation) {
+        if let Some((unended, _)) = self.heard.active.insert(id, (generation, continued)) {
             self.witness
                 .violation(1, format!("generation {unended} of {id} never ended"));
         }
     }
 
     fn ended(&mut self, id: SubagentId, generation: u32, outcome: &Outcome) {
-        let witness = &self.witness;
-        if self.heard.active.remove(&id) != Some(generation) {
-            witness.violation(
-                1,
-                format!("generation {generation} of {id} ended, and was not active"),
-            );
-        }
-        if let Some(told) = self
-            .told
-            .get_mut(&id)
-            .filter(|told| told.generation == generation)
-        {
-            told.end.get_or_insert((outcome.status, outcome.reason));
-        }
-        let child = self
+        let active = self
             .heard
             .active
-            .keys()
-            .find(|other| self.told[other].parent == Some(id))
-            .copied();
-        if let Some(left) = child.or_else(|| {
-            witness.at_work(|place| (place.subagent, place.generation) == (id, generation))
-        }) {
-            witness.violation(4, format!("{id} has ended, and {left} is still at work"));
+            .remove(&id)
+            .filter(|(it, _)| *it == generation);
+        let Some((_, continued)) = active else {
+            let message = format!("generation {generation} of {id} ended, and was not active");
+            return self.witness.violation(1, message);
+        };
+        // The root's children may be the caller's own.
+        let is_child = |other: &&SubagentId| {
+            id != SubagentId::MAIN && self.lineage(**other).nth(1) == Some(id)
+        };
+        let child = self.heard.active.keys().find(is_child).copied();
+        let itself = |place: &Place| (place.subagent, place.generation) == (id, generation);
+        if let Some(left) = child.or_else(|| self.at_work(itself)) {
+            self.witness
+                .violation(4, format!("{id} has ended, and {left} is still at work"));
         }
+
         let output = self.heard.output.remove(&(id, generation));
-        let earned = witness
-            .seen
-            .lock()
-            .replies
-            .get(&(id, generation))
-            .is_some_and(|replies| {
-                replies.finished
-                    && output
-                        .is_some_and(|output| replies.texts.iter().any(|text| **text == *output))
-            });
-        if outcome.status == Status::Completed && !earned {
-            witness.violation(
-                7,
-                format!("{id} completed, and its model had not finished with that text"),
-            );
+        let mut evidence = self.witness.evidence();
+        // A continued generation may complete with the answer that it had before it was cut off.
+        let since = (id, if continued { 0 } else { generation });
+        let mut answers = evidence.sessions[self.session]
+            .answers
+            .range(since..=(id, generation));
+        let answer = answers
+            .next_back()
+            .and_then(|(_, answer)| answer.as_deref());
+        if outcome.status == Status::Completed && (answer.is_none() || answer != output.as_deref())
+        {
+            let message =
+                format!("{id} completed with {output:?}, and its last answer was {answer:?}");
+            evidence.violations.push((7, message));
         }
     }
 
     /// Nothing is at work any more, and every event has been heard.
     pub fn settled(&self) {
-        for (id, generation) in &self.heard.active {
+        for (id, (generation, _)) in &self.heard.active {
             self.witness
                 .violation(1, format!("generation {generation} of {id} never ended"));
         }
@@ -267,10 +333,4 @@ impl Checker {
     pub fn digest(&self) -> u64 {
         self.digest.finish()
     }
-}
-
-/// A failure of the archive reopens as an interruption.
-fn same_end(told: (Status, Option<Reason>), now: &Info) -> bool {
-    told == (now.status, now.reason)
-        || (told.1, now.reason) == (Some(Reason::Archive), Some(Reason::Interrupted))
 }

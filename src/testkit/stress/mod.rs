@@ -1,13 +1,19 @@
-//! Random trees, operations and faults, judged against the ten invariants.
+//! Random trees, operations and faults, judged against the invariants.
 
 mod checker;
+mod examiner;
+mod ledger;
+mod op;
 mod player;
+mod report;
 mod scenario;
+mod shrink;
+mod tenant;
+mod tools;
 mod witness;
 mod world;
 
 use std::{
-    fmt,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -16,16 +22,24 @@ use std::{
     time::Duration,
 };
 
+use fastrand::Rng;
 use futures::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tokio::runtime::{Builder, Handle};
 
-use crate::{Agent, SupervisorBuilder, tools::Tool};
+use self::world::{Setting, World};
+pub use self::{
+    op::{Grant, Op, Plays},
+    report::{Calls, StressReport, Violation},
+};
+use crate::{Action, Agent, Place, SupervisorBuilder, Verdict, tools::Tool};
 
 /// On the real clock a scenario mostly waits, so this many share a runtime.
 const SIDE_BY_SIDE: u64 = 16;
 /// With [`Clock::Both`], one scenario in this many is on the real clock.
 const REAL_EVERY: u64 = 8;
+/// How many shorter scenarios are tried for a violation, on the paused and on the real clock.
+const SHRINK_ATTEMPTS: [usize; 2] = [1000, 100];
 
 /// What scenarios run on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +54,8 @@ pub enum Clock {
 }
 
 /// A stress test. A random model drives random trees that call your tools, while a random caller
-/// spawns, steers, cancels and resumes, and turns, actors, the disk and whole supervisors fail.
+/// spawns, steers, cancels, resumes and continues, and turns, actors, the disk and whole
+/// supervisors fail.
 ///
 /// ```
 /// use subagent::{testkit::Stress, tool_fn};
@@ -58,41 +73,14 @@ pub struct Stress {
     threads: usize,
     tools: Vec<(Arc<dyn Tool>, Arc<Arguments>)>,
     agents: Vec<Agent>,
+    policy: Option<Arc<Policy>>,
     configure: Arc<dyn Fn(SupervisorBuilder) -> SupervisorBuilder + Send + Sync>,
     checks: Vec<Arc<Check>>,
 }
 
 type Arguments = dyn Fn(u64) -> Value + Send + Sync;
 type Check = dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync;
-
-/// What a [`Stress`] did and found.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct StressReport {
-    /// Scenarios run. The first violation ends the test.
-    pub scenarios: u64,
-    /// Calls that the random caller made.
-    pub operations: u64,
-    /// Faults injected.
-    pub faults: u64,
-    /// What went wrong.
-    pub violations: Vec<Violation>,
-    /// Stands for every event, in order. On the paused clock, the same seeds give the same number.
-    pub digest: u64,
-}
-
-/// Something that must not have happened.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Violation {
-    /// The seed of the scenario. For a leak or a failed check on the real clock, that of the first
-    /// among those that ran side by side.
-    pub seed: u64,
-    /// Which of the ten invariants, or `None` for a leak or one of your own checks.
-    pub invariant: Option<u8>,
-    /// What happened.
-    pub message: String,
-}
+type Policy = dyn Fn(Place, Action) -> BoxFuture<'static, Verdict> + Send + Sync;
 
 impl Default for Stress {
     fn default() -> Self {
@@ -110,6 +98,7 @@ impl Stress {
             threads: 1,
             tools: Vec::new(),
             agents: Vec::new(),
+            policy: None,
             configure: Arc::new(|builder| builder),
             checks: Vec::new(),
         }
@@ -156,7 +145,17 @@ impl Stress {
         self
     }
 
-    /// Changes each supervisor before it starts, for instance to add a policy or a context value.
+    /// Has `hook` judge every request and call, and counts its verdicts. The random caller answers
+    /// what it asks.
+    pub fn policy<F>(mut self, hook: impl Fn(Place, Action) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Verdict> + Send + 'static,
+    {
+        self.policy = Some(Arc::new(move |place, action| Box::pin(hook(place, action))));
+        self
+    }
+
+    /// Changes each supervisor before it starts, for instance to add a context value.
     /// Models, limits and the grant are the scenario's own; add tools with [`tool`](Self::tool).
     pub fn configure(
         mut self,
@@ -176,7 +175,38 @@ impl Stress {
     }
 
     /// Runs the test on runtimes of its own, and blocks until it is over.
+    ///
+    /// The first violation is shrunk, which calls your tools and checks some more. It is a
+    /// violation too if one of your tools or agents never ran, or a tool or the policy only panicked.
     pub fn run(&self) -> StressReport {
+        let mut report = self.run_scenarios();
+        report.violations.sort_by_key(|violation| violation.seed);
+        if let Some(first) = report.violations.first_mut() {
+            off_the_runtime(|| self.shrink(first));
+        } else {
+            let untested = report.untested().into_iter();
+            report
+                .violations
+                .extend(untested.map(|message| unnumbered(self.seed, message)));
+        }
+        report
+    }
+
+    /// Plays these steps once, with the limits and the model's replies that `seed` gives. A
+    /// [`Violation`] prints such a call.
+    ///
+    /// ```
+    /// use subagent::testkit::{Op::*, Plays::*, Stress};
+    ///
+    /// let steps = [Spawn { job: 1, agent: "any", model: Hangs }, Kill, Cancel(1), Continue];
+    /// let report = Stress::new().replay(4, &steps);
+    /// assert!(report.violations.is_empty(), "{report}");
+    /// ```
+    pub fn replay(&self, seed: u64, steps: &[Op]) -> StressReport {
+        off_the_runtime(|| self.run_together(&[(self.draw(seed).0, steps.to_vec())]))
+    }
+
+    fn run_scenarios(&self) -> StressReport {
         let (next, failed) = (AtomicU64::new(0), AtomicBool::new(false));
         let work = || {
             let mut report = StressReport::default();
@@ -190,7 +220,9 @@ impl Stress {
                 let (real, paused): (Vec<_>, Vec<_>) = seeds.partition(|seed| self.is_real(*seed));
                 for seeds in paused.chunks(1).chain(real.chunks(SIDE_BY_SIDE as usize)) {
                     if report.violations.is_empty() {
-                        report.add(self.run_together(seeds));
+                        report.add(self.run_together(&Vec::from_iter(
+                            seeds.iter().map(|seed| self.draw(*seed)),
+                        )));
                     }
                 }
                 failed.fetch_or(!report.violations.is_empty(), Relaxed);
@@ -198,7 +230,7 @@ impl Stress {
             report
         };
         thread::scope(|scope| {
-            let mut report = StressReport::default();
+            let mut report = self.blank_report();
             for worker in Vec::from_iter((0..self.threads).map(|_| scope.spawn(work))) {
                 report.add(
                     worker
@@ -215,8 +247,62 @@ impl Stress {
             || self.clock == Clock::Both && seed % REAL_EVERY == REAL_EVERY - 1
     }
 
-    fn run_together(&self, seeds: &[u64]) -> StressReport {
-        let real = self.is_real(seeds[0]);
+    /// A report that names everything of the user's, with nothing counted yet.
+    fn blank_report(&self) -> StressReport {
+        let tools = self
+            .tools
+            .iter()
+            .map(|(tool, _)| tool.definition().name.clone());
+        StressReport {
+            tools: tools.map(|name| (name, Calls::default())).collect(),
+            agents: self
+                .agents
+                .iter()
+                .map(|agent| (agent.name.clone(), 0))
+                .collect(),
+            policy: self.policy.as_ref().map(|_| Calls::default()),
+            ..StressReport::default()
+        }
+    }
+
+    fn draw(&self, seed: u64) -> (Setting, Vec<Op<'_>>) {
+        let mut rng = Rng::with_seed(seed);
+        let setting = Setting::draw(self, seed, self.is_real(seed), &mut rng);
+        let ops = op::draw(rng, &setting.agents(self), setting.real, setting.archived);
+        (setting, ops)
+    }
+
+    fn shrink(&self, violation: &mut Violation) {
+        let (setting, ops) = self.draw(violation.seed);
+        // A user's state may stay wrong once it is, so a check counts only if it says something new.
+        let mut said_before = Some(violation.message.clone());
+        let fails = |ops: &[Op]| {
+            let report = self.run_together(&[(setting, ops.to_vec())]);
+            let found =
+                (report.violations.into_iter()).find(|it| it.invariant == violation.invariant);
+            let found = found.map(|it| it.message);
+            let is_stale =
+                violation.invariant.is_none() && !self.checks.is_empty() && found == said_before;
+            said_before.clone_from(&found);
+            found
+                .filter(|_| !is_stale)
+                .map(|message| violation.message = message)
+                .is_some()
+        };
+        let ops = shrink::shrink(ops, SHRINK_ATTEMPTS[usize::from(setting.real)], fails);
+        let clock = if setting.real { "Real" } else { "Paused" };
+        violation.steps = Some(format!(
+            "    use subagent::testkit::{{Clock, Grant::*, Op::*, Plays::*}};\n    \
+             // This seed has {}.\n    \
+             let report = stress.clock(Clock::{clock}).replay({}, &[\n{}    ]);",
+            setting.describe(),
+            setting.seed,
+            String::from_iter(ops.iter().map(|op| format!("        {op:?},\n"))),
+        ));
+    }
+
+    fn run_together(&self, scenarios: &[(Setting, Vec<Op>)]) -> StressReport {
+        let Setting { seed, real, .. } = scenarios[0].0;
         let runtime = match real {
             true => Builder::new_multi_thread()
                 .worker_threads(4)
@@ -229,7 +315,9 @@ impl Stress {
         };
         runtime.expect("a runtime starts").block_on(async {
             let mut report = StressReport::default();
-            for one in join_all(seeds.iter().map(|seed| scenario::run(self, *seed, real))).await {
+            let plays = (scenarios.iter())
+                .map(|(setting, ops)| scenario::play(World::new(self, *setting), ops));
+            for one in join_all(plays).await {
                 report.add(one);
             }
             let tasks = || Handle::current().metrics().num_alive_tasks();
@@ -243,14 +331,10 @@ impl Stress {
             for check in &self.checks {
                 problems.extend(check().await.err());
             }
-            let violation = |message| Violation {
-                seed: seeds[0],
-                invariant: None,
-                message,
-            };
-            report
-                .violations
-                .extend(problems.into_iter().map(violation));
+            let violations = problems
+                .into_iter()
+                .map(|message| unnumbered(seed, message));
+            report.violations.extend(violations);
             report
         })
     }
@@ -267,44 +351,25 @@ async fn eventually(real: bool, condition: impl Fn() -> bool) -> bool {
     false
 }
 
-impl StressReport {
-    fn add(&mut self, other: Self) {
-        self.scenarios += other.scenarios;
-        self.operations += other.operations;
-        self.faults += other.faults;
-        self.digest ^= other.digest;
-        self.violations.extend(other.violations);
+/// Scenarios start runtimes, which a thread that is already in one must not.
+fn off_the_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let done = thread::scope(|scope| scope.spawn(work).join());
+    done.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn unnumbered(seed: u64, message: String) -> Violation {
+    Violation {
+        seed,
+        invariant: None,
+        message,
+        steps: None,
     }
 }
 
-impl fmt::Display for StressReport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.violations
-            .iter()
-            .try_for_each(|violation| writeln!(f, "{violation}"))?;
-        let Self {
-            scenarios,
-            operations,
-            faults,
-            ..
-        } = self;
-        write!(
-            f,
-            "{scenarios} scenarios, {operations} operations, {faults} faults, {} violations",
-            self.violations.len()
-        )
-    }
-}
-
-impl fmt::Display for Violation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.invariant {
-            Some(number) => write!(
-                f,
-                "seed {}: invariant {number}: {}",
-                self.seed, self.message
-            ),
-            None => write!(f, "seed {}: {}", self.seed, self.message),
-        }
+/// Lets so many milliseconds pass, or with none, lets the other tasks run.
+async fn pass(ms: u64) {
+    match ms {
+        0 => tokio::task::yield_now().await,
+        _ => tokio::time::sleep(Duration::from_millis(ms)).await,
     }
 }

@@ -1,91 +1,83 @@
-//! The random model of a scenario.
+//! The model of a scenario.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Arguments,
-    witness::{BACKGROUND_JOB, FORBIDDEN, Witness},
+    Arguments, Plays, Stress,
+    examiner::examine,
+    ledger::Brief,
+    op::moment,
+    pass,
+    tools::{BACKGROUND_JOBS, CHANGE, DENIED, FORBIDDEN, GATED, PRIVILEGED, WORK},
+    witness::{Witness, session_of},
+    world::Setting,
 };
 use crate::{
-    Part, SubagentId, ToolCall,
+    Part, Place, SubagentId, ToolCall, Usage,
     models::{Completion, Model, ModelError, ModelInfo, Reply, Request, Stream},
     testkit::{Scene, crash},
-    tool_fn,
-    tools::Tool,
 };
 
 /// What every steering message begins with. The rest makes it unique.
 pub const STEER: &str = "steer ";
-/// The prompt, and so the label, of a `delegate` call, whose child may be removed to make room.
-pub const DELEGATED: &str = "delegated";
 /// A model that the supervisor has and the session does not.
 pub const FOREIGN_MODEL: &str = "foreign/model";
-/// Where the model tries to write, just outside the workspace.
-pub const OUTSIDE: &str = "outside.txt";
+/// Where the model tries to write, outside every workspace.
+pub const OUTSIDE: &str = "../../outside.txt";
+/// An agent whose answer must be a JSON string.
+pub const TYPED: &str = "typed";
+/// An agent with a git worktree.
+pub const ISOLATED: &str = "isolated";
 
-/// What all the openings of a scenario's session have in common.
-pub struct Cast {
-    pub rng: Mutex<Rng>,
-    pub real: bool,
-    pub agents: Vec<String>,
-    pub tools: Vec<(String, Arc<Arguments>)>,
+/// What all the models of a scenario play from.
+pub struct Script {
+    setting: Setting,
+    agents: Vec<String>,
+    tools: Vec<(String, Arc<Arguments>)>,
+    /// How many requests each prompt has had. A reply follows from that number, the prompt and the
+    /// seed, so that shrinking one job's steps leaves the other jobs as they were.
+    requests: Mutex<BTreeMap<String, u64>>,
     /// Once this fires, the model only answers, so all work should end by itself.
     pub calm: CancellationToken,
 }
 
-impl Cast {
-    pub fn fork(&self) -> Rng {
-        self.rng.lock().fork()
-    }
-
-    /// A time that something takes: often none, so that races are close.
-    pub fn moment(&self, rng: &mut Rng) -> Duration {
-        match (rng.bool(), self.real) {
-            (true, _) => Duration::ZERO,
-            (false, true) => Duration::from_millis(rng.u64(0..4)),
-            (false, false) => Duration::from_millis(rng.u64(0..40) * 10),
+impl Script {
+    pub fn new(stress: &Stress, setting: Setting) -> Self {
+        let tools = stress.tools.iter();
+        Self {
+            setting,
+            agents: setting.agents(stress).into_iter().map(Into::into).collect(),
+            tools: tools
+                .map(|(tool, arguments)| (tool.definition().name.clone(), arguments.clone()))
+                .collect(),
+            requests: Mutex::default(),
+            calm: CancellationToken::new(),
         }
     }
 
-    pub fn agent(&self, rng: &mut Rng) -> &str {
-        &self.agents[rng.usize(..self.agents.len())]
+    fn rng_for(&self, prompt: &str) -> Rng {
+        let mut requests = self.requests.lock();
+        let requests = requests.entry(prompt.into()).or_default();
+        *requests += 1;
+        let mut hasher = DefaultHasher::new();
+        (self.setting.seed, prompt, requests).hash(&mut hasher);
+        Rng::with_seed(hasher.finish())
     }
-}
-
-pub async fn pass(moment: Duration) {
-    match moment.is_zero() {
-        true => tokio::task::yield_now().await,
-        false => tokio::time::sleep(moment).await,
-    }
-}
-
-#[derive(Deserialize, schemars::JsonSchema)]
-struct Work {
-    ms: u64,
-    die: bool,
-}
-
-/// A tool that takes a while, and may die between its effect and its result.
-pub fn work_tool(name: &str) -> Arc<dyn Tool> {
-    Arc::new(tool_fn(name, "Works.", |_, work: Work| async move {
-        pass(Duration::from_millis(work.ms)).await;
-        if work.die {
-            crash("a tool died after its effect")
-        } else {
-            Ok("worked")
-        }
-    }))
 }
 
 pub struct Player {
     pub info: ModelInfo,
-    pub cast: Arc<Cast>,
+    pub script: Arc<Script>,
     pub witness: Arc<Witness>,
 }
 
@@ -96,181 +88,262 @@ impl Model for Player {
 
     fn complete<'a>(&'a self, request: Request<'a>, stream: &'a mut dyn Stream) -> Completion<'a> {
         Box::pin(async move {
-            let (_at_work, scene) = (self.witness.begin(request.place), Scene::of(&request));
-            let generation = (request.place.subagent, request.place.generation);
-            self.examine(&scene, generation.0);
-            self.witness
-                .seen
-                .lock()
-                .replies
-                .entry(generation)
-                .or_default()
-                .finished = false;
-            let reply = self.reply(&scene, stream).await?;
-
-            let calls = Part::calls_of(&reply.parts).filter(|_| !reply.truncated);
-            let calls: Vec<_> = calls
-                .map(|call| (call.name.clone(), call.arguments.clone()))
-                .collect();
-            let mut seen = self.witness.seen.lock();
-            let replies = seen.replies.entry(generation).or_default();
-            replies.finished = calls.is_empty() && !reply.truncated;
-            replies.texts.push(Part::text_of(&reply.parts));
-            drop(seen);
-            let mut evidence = self.witness.evidence.lock();
-            calls
-                .into_iter()
-                .for_each(|call| *evidence.unrun.entry(call).or_default() += 1);
+            let (place, scene) = (request.place, Scene::of(&request));
+            // A request for a summary has none.
+            let brief = scene.user_messages().rev().find_map(Brief::parse);
+            let _at_work = self.witness.begin(place, brief.map(|brief| brief.job));
+            examine(
+                &mut self.witness.evidence(),
+                &self.script.setting,
+                place,
+                &scene,
+                brief,
+            );
+            if *self.info.name == *FOREIGN_MODEL {
+                let message = format!(
+                    "{} used a model that its session does not have",
+                    place.subagent
+                );
+                self.witness.violation(9, message);
+            }
+            let mut turn = Turn {
+                player: self,
+                place,
+                scene: &scene,
+                rng: self
+                    .script
+                    .rng_for(&brief.map(|it| it.to_string()).unwrap_or_default()),
+                brief: brief.unwrap_or(Brief::new(0, Plays::Answers)),
+            };
+            turn.brief.isolated |= *place.agent == *ISOLATED;
+            let reply = turn.reply(stream).await?;
+            self.remember(place, &reply);
             Ok(reply)
         })
     }
 }
 
 impl Player {
-    fn examine(&self, scene: &Scene, id: SubagentId) {
-        if let Err(why) = scene.check() {
-            self.witness
-                .violation(6, format!("{id} sent an invalid history: {why}"));
+    fn remember(&self, place: &Place, reply: &Reply) {
+        if reply.truncated {
+            return;
         }
-        let mut steers = BTreeSet::new();
-        if let Some(twice) = scene
-            .user_messages()
-            .find(|text| text.starts_with(STEER) && !steers.insert(*text))
-        {
-            self.witness
-                .violation(5, format!("the history of {id} holds {twice:?} twice"));
+        let (mut evidence, text) = (self.witness.evidence(), Part::text_of(&reply.parts));
+        for call in Part::calls_of(&reply.parts) {
+            *evidence
+                .unrun
+                .entry((call.name.clone(), call.arguments.clone()))
+                .or_default() += 1;
         }
-        self.witness
-            .evidence
-            .lock()
-            .steers_sent
-            .extend(steers.into_iter().map(String::from));
-        if *self.info.name == *FOREIGN_MODEL {
-            self.witness.violation(
-                9,
-                format!("{id} used a model that its session does not have"),
-            );
+        let is_valid = text.starts_with('"') || text.starts_with("text") && *place.agent != *TYPED;
+        if is_valid && Part::calls_of(&reply.parts).next().is_none() {
+            let answers = &mut evidence.sessions[session_of(place)].answers;
+            answers.insert((place.subagent, place.generation), Some(text));
         }
     }
+}
 
-    async fn reply(&self, scene: &Scene, stream: &mut dyn Stream) -> Result<Reply, ModelError> {
-        let (cast, mut rng) = (&self.cast, self.cast.fork());
-        pass(cast.moment(&mut rng)).await;
-        let is_summary = scene.tools.is_empty();
-        let roll = if cast.calm.is_cancelled() || is_summary {
-            0
-        } else {
-            rng.u8(..100)
-        };
-        let text = if rng.u8(..8) > 0 || is_summary {
-            format!("text {}", rng.u32(..))
-        } else {
-            String::new()
-        };
-        stream.text(&text);
-        stream.usage(crate::Usage {
-            input: 10,
-            output: 1,
-            ..Default::default()
-        });
+/// One reply in the making.
+struct Turn<'a> {
+    player: &'a Player,
+    place: &'a Place,
+    scene: &'a Scene,
+    brief: Brief,
+    rng: Rng,
+}
 
-        let calls = if roll < 25 {
-            0
+impl<'a> Turn<'a> {
+    fn moment(&mut self) -> u64 {
+        moment(&mut self.rng, self.player.script.setting.real)
+    }
+
+    async fn reply(&mut self, stream: &mut dyn Stream) -> Result<Reply, ModelError> {
+        let (script, witness) = (&self.player.script, &self.player.witness);
+        let plays = if script.calm.is_cancelled() {
+            Plays::Answers
         } else {
-            [1, 1, 1, 2, 3][rng.usize(..5)]
+            self.brief.plays
         };
-        let calls = (0..calls).map(|_| Part::Call(self.call(scene, &mut rng)));
-        let mut reply = Reply {
-            parts: [Part::Text(text)].into_iter().chain(calls).collect(),
-            truncated: false,
+        let roll = if plays == Plays::Random {
+            self.rng.u8(..100)
+        } else {
+            0
         };
-        self.witness.evidence.lock().faults += u64::from(roll >= 88);
+        witness.evidence().report.faults += u64::from(roll >= 88);
+        // On the real clock, the pause before a retry would be most of the scenario.
+        let may_retry = !script.setting.real;
         match roll {
-            ..88 => {}
-            88..92 => crash("a turn crashed"),
-            92 => return Err(ModelError::Fatal("a fatal error".into())),
-            93 => reply.truncated = true,
-            94 => return Err(ModelError::Overflow("an overflow".into())),
-            // On the real clock, the pause before a retry would be most of the scenario.
-            95..98 if !cast.real => {
-                let retry_after = rng.bool().then_some(Duration::from_secs(1));
+            88 => return Err(ModelError::Fatal("a fatal error".into())),
+            89 => return Err(ModelError::Overflow("an overflow".into())),
+            90 if may_retry => {
+                let (message, retry_after) = ("a rate limit".into(), Some(Duration::from_secs(1)));
                 return Err(ModelError::Transient {
-                    message: "a cut stream".into(),
+                    message,
                     retry_after,
                 });
             }
-            _ => cast.calm.cancelled().await,
+            _ => {}
         }
-        Ok(reply)
+
+        // From here on, a provider would bill the request however it ends.
+        let messages = self.scene.messages.iter().map(|message| message.bytes());
+        let input = (self.scene.system.len() + messages.sum::<usize>()) as u64 / 5;
+        witness.evidence().sessions[session_of(self.place)].tokens += input;
+        if plays != Plays::Answers {
+            pass(self.moment()).await;
+        }
+        let number = self.rng.u32(..);
+        let text = match self.rng.u8(..16) {
+            0 | 1 if plays == Plays::Random => String::new(),
+            2 if plays == Plays::Random => {
+                format!("<tool_call>{{\"name\": \"{WORK}\"}}</tool_call>")
+            }
+            3..8 if plays == Plays::Random => format!("text {number}"),
+            _ => format!("\"text {number}\""),
+        };
+        stream.text(&text);
+        match roll {
+            91 | 92 if may_retry => return Err(ModelError::transient("a cut stream")),
+            93..97 => crash("a turn crashed"),
+            _ if plays == Plays::Hangs || roll >= 98 => script.calm.cancelled().await,
+            _ => {}
+        }
+        // Some servers report no usage.
+        if self.rng.u8(..8) > 0 {
+            stream.usage(Usage {
+                input,
+                output: 1,
+                ..Usage::default()
+            });
+        }
+
+        let calls = match plays {
+            Plays::Works => vec![self.tool_call()],
+            Plays::Delegates if self.scene.results().next().is_none() => {
+                vec![(
+                    "delegate",
+                    json!({"agent": "any", "prompt": self.part(Plays::Works)}),
+                )]
+            }
+            Plays::Random if roll >= 25 => {
+                let count = [1, 1, 1, 2, 3][self.rng.usize(..5)];
+                (0..count).map(|_| self.random_call()).collect()
+            }
+            _ => Vec::new(),
+        };
+        let calls = calls.into_iter().map(|(name, arguments)| {
+            // Servers send no id, or the same one again and again.
+            let ids = [
+                String::new(),
+                "call_0".into(),
+                format!("call_{}", self.rng.u64(..)),
+            ];
+            Part::Call(ToolCall {
+                id: ids[self.rng.usize(..3)].clone(),
+                name: name.into(),
+                arguments: arguments.to_string(),
+                opaque: None,
+            })
+        });
+        Ok(Reply {
+            parts: [Part::Text(text)].into_iter().chain(calls).collect(),
+            truncated: roll == 97,
+        })
     }
 
-    fn call(&self, scene: &Scene, rng: &mut Rng) -> ToolCall {
-        let (cast, unique) = (&self.cast, rng.u64(..));
-        let die = rng.u8(..12) == 0;
-        let work = json!({"ms": cast.moment(rng).as_millis() as u64, "die": die, "unique": unique});
-        let (name, arguments) = match rng.u8(..20) {
+    /// The prompt for a child.
+    fn part(&mut self, plays: Plays) -> String {
+        let part = self.rng.u32(1..);
+        Brief {
+            plays,
+            part,
+            ..self.brief
+        }
+        .to_string()
+    }
+
+    fn work(&mut self, die: bool) -> Value {
+        let Brief { job, isolated, .. } = self.brief;
+        self.player.witness.evidence().report.faults += u64::from(die);
+        json!({"ms": self.moment(), "die": die, "job": job, "isolated": isolated, "unique": self.rng.u64(..)})
+    }
+
+    /// A call of one of the user's tools that it has, or else of the most privileged of ours.
+    fn tool_call(&mut self) -> (&'a str, Value) {
+        let has = |name: &str| self.scene.tools.iter().any(|tool| tool == name);
+        let users = Vec::from_iter(
+            self.player
+                .script
+                .tools
+                .iter()
+                .filter(|(name, _)| has(name)),
+        );
+        match self.rng.choice(users).filter(|_| self.rng.u8(..4) > 0) {
+            Some((name, arguments)) => (name, arguments(self.rng.u64(..))),
+            None if has(PRIVILEGED) => (PRIVILEGED, self.work(false)),
+            None => (WORK, self.work(false)),
+        }
+    }
+
+    fn random_call(&mut self) -> (&'a str, Value) {
+        let (real, unique) = (self.player.script.setting.real, self.rng.u64(..));
+        match self.rng.u8(..24) {
             0..3 => (
                 "delegate",
-                json!({"agent": cast.agent(rng), "prompt": DELEGATED}),
+                json!({"agent": self.agent(), "prompt": self.part(Plays::Random)}),
             ),
-            3..11 => ("subagent", self.delegation(scene, rng)),
-            11 => (FORBIDDEN, work),
-            12 if cast.real => (
+            3..11 => ("subagent", self.manage()),
+            11 => ([FORBIDDEN, DENIED][self.rng.usize(..2)], self.work(false)),
+            12 => (GATED, self.work(false)),
+            13 => (WORK, self.work(true)),
+            14 if real => (
                 "write",
-                json!({"path": format!("../{OUTSIDE}"), "content": unique.to_string()}),
+                json!({"path": OUTSIDE, "content": unique.to_string()}),
             ),
-            13 if cast.real => (
-                "bash",
-                json!({"command": format!("{BACKGROUND_JOB} # {unique}")}),
-            ),
-            14.. if !cast.tools.is_empty() => {
-                let (name, arguments) = &cast.tools[rng.usize(..cast.tools.len())];
-                (name.as_str(), arguments(unique))
+            15 if real => {
+                let command = BACKGROUND_JOBS[self.rng.usize(..2)];
+                ("bash", json!({"command": format!("{command} # {unique}")}))
             }
-            _ => {
-                self.witness.evidence.lock().faults += u64::from(die);
-                ("work", work)
-            }
-        };
-        // Servers send no id, or the same one again and again.
-        let id = ["".into(), "call_0".into(), format!("call_{unique}")][rng.usize(..3)].clone();
-        ToolCall {
-            id,
-            name: name.into(),
-            arguments: arguments.to_string(),
-            opaque: None,
+            16 | 17 => (CHANGE, self.work(false)),
+            _ => self.tool_call(),
         }
     }
 
-    fn delegation(&self, scene: &Scene, rng: &mut Rng) -> Value {
-        let spawn = |rng: &mut Rng| {
-            let model = (rng.u8(..20) == 0).then_some(FOREIGN_MODEL);
-            json!({"agent": self.cast.agent(rng), "label": "child", "prompt": "work", "model": model})
+    fn agent(&mut self) -> &'a str {
+        let agents = &self.player.script.agents;
+        &agents[self.rng.usize(..agents.len())]
+    }
+
+    fn spawn(&mut self) -> Value {
+        let model = (self.rng.u8(..20) == 0).then_some(FOREIGN_MODEL);
+        json!({"agent": self.agent(), "label": "child", "prompt": self.part(Plays::Random), "model": model})
+    }
+
+    /// The arguments of a `subagent` call.
+    fn manage(&mut self) -> Value {
+        let Some(child) = self.rng.choice(self.scene.children()) else {
+            let spawns = Vec::from_iter((0..self.rng.u8(1..4)).map(|_| self.spawn()));
+            return json!({"action": "spawn", "spawns": spawns});
         };
-        let Some(child) = rng.choice(scene.children()) else {
-            return json!({"action": "spawn", "spawns": Vec::from_iter((0..rng.u8(1..4)).map(|_| spawn(rng)))});
-        };
-        match rng.u8(..14) {
-            0 | 1 => json!({"action": "spawn", "spawns": [spawn(rng)]}),
+        match self.rng.u8(..14) {
+            0 | 1 => json!({"action": "spawn", "spawns": [self.spawn()]}),
             2..6 => json!({"action": "join"}),
             6 => json!({"action": "join", "waitFor": "any"}),
-            7 => {
-                json!({"action": "join", "subagentIds": [child], "waitMs": self.cast.moment(rng).as_millis() as u64})
-            }
+            7 => json!({"action": "join", "subagentIds": [child], "waitMs": self.moment()}),
             8 => {
-                json!({"action": "steer", "messages": [{"subagentId": child, "message": format!("{STEER}{}", rng.u64(..))}]})
+                let message = format!("{STEER}{}", self.rng.u64(..));
+                json!({"action": "steer", "messages": [{"subagentId": child, "message": message}]})
             }
             9 => json!({"action": "cancel", "subagentIds": [child]}),
             10 | 11 => {
-                json!({"action": "resume", "resumes": [{"subagentId": child, "prompt": "more"}]})
+                json!({"action": "resume", "resumes": [{"subagentId": child, "prompt": self.part(Plays::Random)}]})
             }
             12 => json!({"action": "inspect", "subagentIds": [child]}),
             _ => {
-                self.witness
-                    .evidence
-                    .lock()
-                    .doomed
-                    .extend(child.parse::<SubagentId>());
+                let doomed = child
+                    .parse::<SubagentId>()
+                    .map(|id| (session_of(self.place), id));
+                self.player.witness.evidence().doomed.extend(doomed);
                 json!({"action": "remove", "subagentIds": [child]})
             }
         }

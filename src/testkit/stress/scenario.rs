@@ -1,65 +1,47 @@
-//! One scenario: a random caller at a session, with faults, and then calm.
+//! One scenario: a caller's steps and faults on one or two sessions, and then calm.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use fastrand::Rng;
-use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::{
-    Stress, StressReport, Violation,
-    checker::Checker,
-    eventually,
-    player::{OUTSIDE, STEER, pass},
-    witness::Witness,
+    Grant, Op, StressReport, Violation, eventually, pass,
+    player::OUTSIDE,
+    tenant::{Open, Tenant, stops_in_time},
     world::World,
 };
-use crate::{
-    Archive, Code, Event, Info, Message, Result, Session, SubagentId, Subscription, Supervisor,
-    Task, WaitFor, testkit,
-};
+use crate::{Code, Info, Result, Supervisor, testkit};
 
 struct Scenario<'a> {
     world: &'a World<'a>,
-    rng: Rng,
-    checker: &'a mut Checker,
     supervisor: Supervisor,
-    session: Session,
-    events: Subscription<Arc<Event>>,
-    /// The top-level subagents.
-    ids: Vec<SubagentId>,
-    /// No write has been made to fail since the session was opened.
-    disk_works: bool,
+    /// The second is opened when it is first used.
+    tenants: Vec<Tenant<'a>>,
+    current: usize,
+    grant: Grant,
 }
 
-pub async fn run(stress: &Stress, seed: u64, real: bool) -> StressReport {
-    let mut rng = Rng::with_seed(seed);
-    let world = World::new(stress, seed, real, &mut rng);
-    let mut checker = Checker::new(Witness::new(
-        Arc::default(),
-        world.limits.max_concurrent_subagents,
-    ));
-    let operations = rng.u64(8..24);
+pub async fn play(world: World<'_>, ops: &[Op<'_>]) -> StressReport {
+    let (real, witness) = (world.setting.real, &world.witness);
     let played = async {
-        let mut scenario = Scenario::begin(&world, rng, &mut checker).await?;
-        for _ in 0..operations {
-            pass(world.cast.moment(&mut scenario.rng)).await;
-            if scenario.rng.u8(..5) == 0 {
-                scenario.fault().await?;
-            }
-            match scenario.operate().await {
-                Err(error) if error.code == Code::Closed => return Err(error),
-                _ => scenario.hear(),
-            }
+        let mut scenario = Scenario {
+            world: &world,
+            supervisor: world.supervisor().await?,
+            tenants: Vec::new(),
+            current: 0,
+            grant: Grant::Narrow,
+        };
+        scenario.take(Op::UseSession(0)).await?;
+        for op in ops {
+            scenario.take(*op).await?;
         }
         scenario.finish().await
     };
     // Below the working time of a generation, or a deadline would end a deadlock unnoticed.
     let patience = Duration::from_secs(if real { 120 } else { 1200 });
-    let played = timeout(patience, played).await;
-    let witness = &checker.witness;
-    match played {
-        Ok(Ok(())) => {}
+    let played: Result<Result<u64>, _> = timeout(patience, played).await;
+    match &played {
+        Ok(Ok(_)) => {}
         Ok(Err(error)) => witness.violation(0, format!("a call failed that should not: {error}")),
         Err(_) => witness.violation(3, "the tree never came to rest".into()),
     }
@@ -69,263 +51,182 @@ pub async fn run(stress: &Stress, seed: u64, real: bool) -> StressReport {
             "a request, tool or process outlived its supervisor".into(),
         );
     }
-    if world.folder.path().join(OUTSIDE).exists() {
+    if world
+        .folders
+        .workspace(Grant::Narrow)
+        .join(OUTSIDE)
+        .exists()
+    {
         witness.violation(9, "a file was written outside the workspace".into());
     }
 
-    let evidence = witness.evidence.lock();
-    let violations = evidence
+    let mut evidence = witness.evidence();
+    let mut report = std::mem::take(&mut evidence.report);
+    let violations = evidence.violations.drain(..).take(3);
+    report
         .violations
-        .iter()
-        .take(3)
-        .map(|(invariant, message)| Violation {
-            seed,
-            invariant: Some(*invariant).filter(|number| *number > 0),
-            message: message.clone(),
-        });
-    StressReport {
-        scenarios: 1,
-        operations,
-        faults: evidence.faults,
-        violations: violations.collect(),
-        digest: checker.digest(),
-    }
+        .extend(violations.map(|(invariant, message)| Violation {
+            seed: world.setting.seed,
+            invariant: Some(invariant).filter(|number| *number > 0),
+            message,
+            steps: None,
+        }));
+    report.scenarios = 1;
+    report.operations = ops.len() as u64;
+    report.faults += ops.iter().filter(|op| op.is_fault()).count() as u64;
+    report.digest = played.ok().and_then(Result::ok).unwrap_or_default();
+    report
 }
 
-impl<'a> Scenario<'a> {
-    async fn begin(world: &'a World<'a>, rng: Rng, checker: &'a mut Checker) -> Result<Self> {
-        let supervisor = world.supervisor(&checker.witness).await?;
-        let session = world.session(&supervisor, &checker.witness).await?;
-        let (_, events) = session.subscribe().await?;
-        Ok(Self {
-            world,
-            rng,
-            checker,
-            supervisor,
-            session,
-            events,
-            ids: Vec::new(),
-            disk_works: true,
-        })
-    }
-
-    fn hear(&mut self) {
-        while let Some(Some(event)) = tokio::task::unconstrained(self.events.recv()).now_or_never()
-        {
-            match event {
-                Ok(event) => self.checker.event(&event),
-                Err(missed) => self.checker.witness.violation(0, missed.to_string()),
+impl Scenario<'_> {
+    async fn take(&mut self, op: Op<'_>) -> Result<()> {
+        let (world, disk) = (self.world, &self.world.disk);
+        match op {
+            Op::NextGrant(grant) => self.grant = grant,
+            Op::KillSemaphore => _ = testkit::kill_semaphore(&self.supervisor).await,
+            Op::KillArchivist => _ = testkit::kill_archivist(&self.supervisor).await,
+            Op::SlowDisk(ms) => disk.slow(Duration::from_millis(ms)),
+            Op::FailWrites(writes) => {
+                let mut evidence = world.witness.evidence();
+                evidence.lost_writes = true;
+                evidence
+                    .sessions
+                    .iter_mut()
+                    .for_each(|ledger| ledger.blur());
+                self.tenants
+                    .iter_mut()
+                    .for_each(|it| it.open.disk_works = false);
+                disk.fail(writes);
             }
-        }
-    }
-
-    async fn shown(&mut self, info: &Info) -> Result<()> {
-        self.checker.shown(info, self.disk_works);
-        if info.status.has_ended() && self.checker.steers.contains_key(&info.id) {
-            match self.history(info).await {
-                Ok(history) => self.checker.audit(info, &history),
-                // Without its first line, a log holds no steering message either.
-                Err(_) if info.activity.model_turns == 0 || !info.resumable => {
-                    self.checker.audit(info, &[])
-                }
-                Err(_) => drop(self.checker.steers.remove(&info.id)),
-            }
-        }
-        Ok(())
-    }
-
-    /// From the files, where there are any.
-    async fn history(&self, info: &Info) -> Result<Vec<Arc<Message>>> {
-        if self.world.archived {
-            return Archive::new(self.world.storage())
-                .session(self.session.id())?
-                .transcript(info.id);
-        }
-        let kept = self.session.snapshot().await?.inline.remove(&info.run.run);
-        Ok(kept
-            .and_then(|run| Some(run.checkpoint?.messages().to_vec()))
-            .unwrap_or_default())
-    }
-
-    async fn operate(&mut self) -> Result<()> {
-        let (cast, rng) = (&self.world.cast, &mut self.rng);
-        let (roll, moment, unique) = (rng.u8(..20), cast.moment(rng), rng.u64(..));
-        let Some(&id) = rng.choice(&self.ids).filter(|_| roll >= 4) else {
-            let mut task = Task::new(cast.agent(rng), "work");
-            if rng.u8(..8) == 0 {
-                task = task.timeout(moment + Duration::from_millis(1));
-            }
-            let id = self.session.spawn(task).await?.id();
-            self.checker.accepted(id, 1);
-            self.ids.push(id);
-            return Ok(());
-        };
-        let subagent = self.session.subagent(id);
-        match roll {
-            4..9 => {
-                let message = format!("{STEER}{unique}");
-                self.session.user().subagent(id).steer(&message).await?;
-                self.checker.steers.entry(id).or_default().push(message);
-            }
-            9 | 10 => self.shown(&subagent.cancel().await?.info).await?,
-            11 => {
-                let any = self
-                    .rng
-                    .choice(self.session.tree().await?)
-                    .map_or(id, |info| info.id);
-                let cancel = self.session.user().subagent(any);
-                // Abandoning a call must do no harm.
-                let _ = timeout(moment, cancel.cancel()).await;
-            }
-            12 | 13 => {
-                let wait_for = if self.rng.bool() {
-                    WaitFor::Any
-                } else {
-                    WaitFor::All
+            // Without an archive there would be nothing to come back to.
+            Op::KillSession | Op::Kill | Op::KillAfterWrites(_) | Op::Drain(_)
+                if !world.setting.archived => {}
+            Op::KillAfterWrites(writes) => disk.die_after(writes),
+            Op::Kill => self.kill().await?,
+            _ => {
+                let taken = tokio::select! {
+                    biased;
+                    () = disk.died() => None,
+                    taken = self.take_while_alive(op) => Some(taken),
                 };
-                for report in self
-                    .session
-                    .join(self.ids.clone(), wait_for, Some(moment))
-                    .await?
-                    .reports
-                {
-                    self.shown(&report?.info).await?;
+                match taken {
+                    Some(taken) => taken?,
+                    None => self.kill().await?,
                 }
-            }
-            14..18 => {
-                let info = self
-                    .session
-                    .join([id], WaitFor::All, Some(moment))
-                    .await?
-                    .reports
-                    .remove(0)?
-                    .info;
-                self.shown(&info).await?;
-                if info.status.has_ended() {
-                    self.checker.witness.seen.lock().ended.remove(&id);
-                    subagent.resume("more").await?;
-                    self.checker.accepted(id, info.generation + 1);
-                }
-            }
-            18 => self.shown(&subagent.inspect().await?.info).await?,
-            _ => {
-                self.checker.witness.evidence.lock().doomed.insert(id);
-                subagent.remove().await?;
-                self.checker.removed(id);
-                self.ids.retain(|other| *other != id);
             }
         }
+        self.tenants.iter_mut().for_each(Tenant::hear);
         Ok(())
     }
 
-    async fn fault(&mut self) -> Result<()> {
-        let world = self.world;
-        self.checker.witness.evidence.lock().faults += 1;
-        match self.rng.u8(..if world.archived { 16 } else { 8 }) {
-            0..6 => {
-                let active = self
-                    .session
-                    .tree()
-                    .await
-                    .into_iter()
-                    .flatten()
-                    .filter(|info| !info.status.has_ended());
-                if let Some(victim) = self.rng.choice(Vec::from_iter(active)) {
-                    testkit::kill_subagent(&self.session, victim.id).await;
+    /// Takes a step that may be cut off at any await, when the process dies after a write.
+    async fn take_while_alive(&mut self, op: Op<'_>) -> Result<()> {
+        match op {
+            Op::Pause(ms) => pass(ms).await,
+            Op::UseSession(index) => {
+                while self.tenants.len() <= index.min(1) {
+                    let next = self.tenants.len();
+                    let (open, _) = self.open(next).await?;
+                    self.tenants.push(Tenant::new(self.world, next, open));
                 }
+                self.current = index.min(1);
             }
-            6 | 7 => _ = testkit::kill_semaphore(&self.supervisor).await,
-            8 | 9 => _ = testkit::kill_archivist(&self.supervisor).await,
-            10 => world.disk.slow(world.cast.moment(&mut self.rng) / 8),
-            11 | 12 => {
-                self.disk_works = false;
-                world.disk.fail(self.rng.u32(1..4));
+            Op::KillSession => {
+                testkit::kill_session(&self.tenants[self.current].open.session).await;
+                self.reopen(self.current).await?;
             }
-            13 => {
-                testkit::kill_session(&self.session).await;
-                self.reopen(false).await?;
-            }
-            14 => {
-                testkit::kill_supervisor(&self.supervisor).await;
-                self.reopen(true).await?;
+            Op::Drain(ms) => {
+                let drain = self.supervisor.drain(Duration::from_millis(ms));
+                stops_in_time(self.world, "a drain", drain).await;
+                self.restart().await?;
             }
             _ => {
-                self.supervisor
-                    .drain(world.cast.moment(&mut self.rng))
-                    .await;
-                self.reopen(true).await?;
+                let index = self.owner(op).unwrap_or(self.current);
+                match self.tenants[index].take(op).await {
+                    Err(error) if error.code == Code::Closed => return Err(error),
+                    _ => pass(0).await,
+                }
             }
         }
         Ok(())
     }
 
-    async fn reopen(&mut self, new_supervisor: bool) -> Result<()> {
-        let (world, old) = (self.world, self.checker.witness.clone());
-        if !eventually(world.cast.real, || old.at_work(|_| true).is_none()).await {
-            old.violation(4, "a request, tool or process outlived its session".into());
-        }
-        self.hear();
-        world.disk.fail(0);
-        self.disk_works = true;
-        let witness = Witness::new(old.evidence.clone(), world.limits.max_concurrent_subagents);
-        if new_supervisor {
-            self.supervisor = world.supervisor(&witness).await?;
-        }
-        self.session = world.session(&self.supervisor, &witness).await?;
-        let tree;
-        (tree, self.events) = self.session.subscribe().await?;
-        self.checker.reopened(witness, &tree);
-        self.ids.clear();
-        for info in &tree {
-            self.checker.placed(info);
-            if info.depth == 1 {
-                self.ids.push(info.id);
-                self.shown(info).await?;
-            }
-        }
-        if self.rng.bool() {
-            self.checker.witness.seen.lock().ended.clear();
-            self.session.continue_interrupted().await?;
-        }
-        Ok(())
-    }
-
-    /// With no more faults, and a model that only answers, everything must end by itself.
-    async fn finish(&mut self) -> Result<()> {
-        self.world.cast.calm.cancel();
-        self.world.disk.fail(0);
-        // The journal is tried again by the clock.
-        while self
-            .session
-            .notices()
-            .await
-            .is_err_and(|error| error.code == Code::Archive)
-        {
-            pass(Duration::from_millis(50)).await;
-        }
-        let ids: Vec<_> = self
-            .session
-            .list()
-            .await?
+    /// The session that has the job which `op` is about.
+    fn owner(&self, op: Op) -> Option<usize> {
+        use Op::*;
+        let (Steer(job)
+        | Cancel(job)
+        | Inspect(job)
+        | Remove(job)
+        | Resume { of: job, .. }
+        | AbandonJoin { job, .. }
+        | Run { job, .. }
+        | Prompt { job, .. }) = op
+        else {
+            return None;
+        };
+        let evidence = self.world.witness.evidence();
+        evidence
+            .sessions
             .iter()
-            .map(|info| info.id)
-            .collect();
-        for report in self.session.join(ids, WaitFor::All, None).await?.reports {
-            self.shown(&report?.info).await?;
+            .position(|ledger| ledger.jobs.contains_key(&job))
+    }
+
+    async fn open(&self, index: usize) -> Result<(Open, Vec<Info>)> {
+        let session = self
+            .world
+            .session(&self.supervisor, index, self.grant)
+            .await?;
+        Open::new(session, self.grant).await
+    }
+
+    async fn kill(&mut self) -> Result<()> {
+        testkit::kill_supervisor(&self.supervisor).await;
+        self.restart().await
+    }
+
+    async fn restart(&mut self) -> Result<()> {
+        self.world.disk.revive();
+        self.supervisor = self.world.supervisor().await?;
+        for index in 0..self.tenants.len() {
+            self.reopen(index).await?;
         }
-        self.hear();
-        self.checker.settled();
-        if let claimed @ 1.. = testkit::slots_claimed(&self.supervisor) {
-            self.checker.witness.violation(
-                2,
-                format!("{claimed} slots are taken, and nothing is active"),
-            );
-        }
-        if self.world.archived {
-            testkit::kill_supervisor(&self.supervisor).await;
-            self.reopen(true).await?;
-        }
-        self.supervisor.shutdown().await;
         Ok(())
+    }
+
+    async fn reopen(&mut self, index: usize) -> Result<()> {
+        let (world, checker) = (self.world, &self.tenants[index].checker);
+        if !eventually(world.setting.real, || checker.at_work(|_| true).is_none()).await {
+            world
+                .witness
+                .violation(4, "a request, tool or process outlived its session".into());
+        }
+        self.tenants[index].hear();
+        world.disk.fail(0);
+        let opened = self.open(index).await?;
+        self.tenants[index].reopened(opened).await;
+        Ok(())
+    }
+
+    /// Lets everything end, checks what is left, and gives the digest of the events.
+    async fn finish(&mut self) -> Result<u64> {
+        if self.world.disk.is_dying() {
+            self.kill().await?;
+        }
+        self.world.script.calm.cancel();
+        self.world.disk.fail(0);
+        let resting = self.tenants.iter_mut().map(Tenant::come_to_rest);
+        futures::future::try_join_all(resting).await?;
+        let claimed = || testkit::slots_claimed(&self.supervisor);
+        if !eventually(self.world.setting.real, || claimed() == 0).await {
+            let message = format!("{} slots are taken, and nothing is active", claimed());
+            self.world.witness.violation(2, message);
+        }
+        self.take(Op::Kill).await?;
+        self.supervisor.shutdown().await;
+        Ok(self
+            .tenants
+            .iter()
+            .fold(0, |all, it| all ^ it.checker.digest()))
     }
 }

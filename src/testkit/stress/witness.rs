@@ -7,52 +7,40 @@ use std::{
     sync::Arc,
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::{
-    Place, SubagentId, ToolContext, ToolDefinition,
-    tools::{Tool, ToolFuture},
-};
+use super::{StressReport, ledger::Ledger};
+use crate::{Place, SubagentId};
 
-/// What holds across all the times that a scenario's session is opened.
+/// Watches one scenario, through all its sessions and supervisors.
+pub struct Witness {
+    evidence: Mutex<Evidence>,
+    /// The most subagents that may work at once in one session, and in all.
+    slots: (usize, usize),
+}
+
 #[derive(Default)]
 pub struct Evidence {
-    /// Broken invariants, by number. 0 is none of the ten.
+    /// Broken invariants, by number. 0 is none of them.
     pub violations: Vec<(u8, String)>,
-    pub faults: u64,
+    /// The counts so far.
+    pub report: StressReport,
+    pub sessions: [Ledger; 2],
     /// For each call, how many more times the model has asked for it than it has run.
     pub unrun: BTreeMap<(String, String), i64>,
-    /// Those whose removal somebody has asked for.
-    pub doomed: BTreeSet<SubagentId>,
+    /// The arguments of the calls that the caller has approved.
+    pub approved: BTreeSet<String>,
+    /// Those whose removal somebody has asked for or made possible, by session.
+    pub doomed: BTreeSet<(usize, SubagentId)>,
     /// The steering messages that a model has been sent, which a summary may replace later.
     pub steers_sent: BTreeSet<String>,
     /// Background jobs that `bash` has started.
     pub processes: Vec<(Place, u32)>,
-}
-
-/// Watches one opening of the session.
-pub struct Witness {
-    pub evidence: Arc<Mutex<Evidence>>,
-    slots: usize,
-    pub seen: Mutex<Seen>,
-}
-
-#[derive(Default)]
-pub struct Seen {
-    next: u64,
+    /// A write has been made to fail.
+    pub lost_writes: bool,
     /// The requests and tool calls that are at work.
     open: BTreeMap<u64, Place>,
-    /// Top-level subagents that the caller knows to have ended.
-    pub ended: BTreeSet<SubagentId>,
-    pub replies: BTreeMap<(SubagentId, u32), Replies>,
-}
-
-#[derive(Default)]
-pub struct Replies {
-    /// The latest request ended in a whole reply without tool calls.
-    pub finished: bool,
-    /// The texts of whole replies.
-    pub texts: Vec<String>,
+    begun: u64,
 }
 
 /// A request or tool call, at work until this is dropped.
@@ -60,69 +48,71 @@ pub struct AtWork(Arc<Witness>, u64);
 
 impl Drop for AtWork {
     fn drop(&mut self) {
-        self.0.seen.lock().open.remove(&self.1);
+        self.0.evidence().open.remove(&self.1);
     }
 }
 
+/// The names of a scenario's sessions.
+pub const SESSIONS: [&str; 2] = ["first", "second"];
+
+pub fn session_of(place: &Place) -> usize {
+    usize::from(place.session.as_str() == SESSIONS[1])
+}
+
 impl Witness {
-    pub fn new(evidence: Arc<Mutex<Evidence>>, slots: usize) -> Arc<Self> {
+    pub fn new(slots: (usize, usize)) -> Arc<Self> {
         Arc::new(Self {
-            evidence,
+            evidence: Mutex::default(),
             slots,
-            seen: Mutex::default(),
         })
     }
 
-    pub fn violation(&self, invariant: u8, message: String) {
-        self.evidence.lock().violations.push((invariant, message));
+    pub fn evidence(&self) -> MutexGuard<'_, Evidence> {
+        self.evidence.lock()
     }
 
-    pub fn begin(self: &Arc<Self>, place: &Place) -> AtWork {
-        let mut seen = self.seen.lock();
-        seen.next += 1;
-        let token = seen.next;
-        seen.open.insert(token, place.clone());
-        let working: BTreeSet<_> = seen.open.values().map(|place| place.subagent).collect();
-        let top = place.ancestors.first().unwrap_or(&place.subagent);
-        let too_late = seen.ended.contains(top);
-        drop(seen);
-        if working.len() > self.slots {
-            self.violation(
-                2,
-                format!("{working:?} work at once, on {} slots", self.slots),
-            );
+    pub fn violation(&self, invariant: u8, message: String) {
+        self.evidence().violations.push((invariant, message));
+    }
+
+    /// A request or tool call begins, for `job` if that is known.
+    pub fn begin(self: &Arc<Self>, place: &Place, job: Option<u32>) -> AtWork {
+        let (evidence, session) = (&mut *self.evidence(), session_of(place));
+        evidence.begun += 1;
+        evidence.open.insert(evidence.begun, place.clone());
+        let working = evidence
+            .open
+            .values()
+            .filter(|it| it.subagent != SubagentId::MAIN);
+        let working = BTreeSet::from_iter(working.map(|it| (session_of(it), it.subagent)));
+        let here = working
+            .iter()
+            .filter(|(other, _)| *other == session)
+            .count();
+        if here > self.slots.0 || working.len() > self.slots.1 {
+            let message = format!("{working:?} work at once, on {:?} slots", self.slots);
+            evidence.violations.push((2, message));
         }
-        if too_late {
-            self.violation(
-                4,
-                format!("{} began work after {top} had ended", place.subagent),
-            );
+        if let Some(number) = job
+            && let Some(job) = evidence.sessions[session].job(number)
+            && let Some(is_final) = job.ended
+        {
+            let message = format!("{} works for job {number}, which had ended", place.subagent);
+            evidence
+                .violations
+                .push((if is_final { 11 } else { 4 }, message));
         }
-        AtWork(self.clone(), token)
+        AtWork(self.clone(), evidence.begun)
     }
 
     /// Somebody for whom `matters` holds, and who has a request, tool call or process at work.
     pub fn at_work(&self, matters: impl Fn(&Place) -> bool) -> Option<SubagentId> {
-        let open = self
-            .seen
-            .lock()
-            .open
-            .values()
-            .find(|place| matters(place))
-            .map(|place| place.subagent);
-        let evidence = self.evidence.lock();
-        let running = evidence
-            .processes
-            .iter()
-            .find(|(place, pid)| matters(place) && is_running(*pid));
-        open.or(running.map(|(place, _)| place.subagent))
-    }
-
-    pub fn watch(self: &Arc<Self>, tool: Arc<dyn Tool>) -> impl Tool + use<> {
-        Watched {
-            tool,
-            witness: self.clone(),
-        }
+        let evidence = self.evidence();
+        let open = evidence.open.values().find(|place| matters(place));
+        let running =
+            (evidence.processes.iter()).find(|(place, pid)| matters(place) && is_running(*pid));
+        open.or(running.map(|(place, _)| place))
+            .map(|place| place.subagent)
     }
 }
 
@@ -131,57 +121,4 @@ fn is_running(pid: u32) -> bool {
     // A zombie has no command line, and a later process with the same id has another.
     std::fs::read(format!("/proc/{pid}/cmdline"))
         .is_ok_and(|command| command == b"sleep\x00613\x00")
-}
-
-/// The command with which the model leaves a job behind, and tells its id.
-pub const BACKGROUND_JOB: &str = "sleep 613 & echo $!";
-/// A tool that exists and is never granted.
-pub const FORBIDDEN: &str = "forbidden";
-
-struct Watched {
-    tool: Arc<dyn Tool>,
-    witness: Arc<Witness>,
-}
-
-impl Tool for Watched {
-    fn definition(&self) -> Arc<ToolDefinition> {
-        self.tool.definition()
-    }
-
-    fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
-        Box::pin(async move {
-            let witness = &self.witness;
-            let name = self.definition().name.clone();
-            let place = cx.place().clone();
-            let _at_work = witness.begin(&place);
-            let unrun = *witness
-                .evidence
-                .lock()
-                .unrun
-                .entry((name.clone(), arguments.into()))
-                .and_modify(|n| *n -= 1)
-                .or_insert(-1);
-            if unrun < 0 {
-                witness.violation(
-                    10,
-                    format!("{} ran {name} {arguments} once too often", place.subagent),
-                );
-            }
-            if name == FORBIDDEN {
-                witness.violation(
-                    9,
-                    format!("{} ran a tool that was not granted", place.subagent),
-                );
-            }
-            let result = self.tool.call(cx, arguments).await;
-            if let (true, Ok(output)) = (arguments.contains(BACKGROUND_JOB), &result) {
-                witness
-                    .evidence
-                    .lock()
-                    .processes
-                    .extend(output.trim().parse().ok().map(|pid| (place, pid)));
-            }
-            result
-        })
-    }
 }

@@ -1,44 +1,17 @@
 //! `bash`: one command, in a process group that the generation owns.
 
-use std::{
-    env,
-    ffi::OsStr,
-    future, io,
-    os::unix::{ffi::OsStrExt, process::ExitStatusExt},
-    process::Stdio,
-    sync::Arc,
-    time::Duration,
-};
+use std::{future, io, os::unix::process::ExitStatusExt, process::Stdio, time::Duration};
 
-use memchr::memmem;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::{io::AsyncReadExt, net::unix::pipe, process::Command};
 
 use super::capture::Capture;
-use crate::tools::{Tool, ToolContext, ToolError, output, tool_fn};
+use crate::tools::{Tool, ToolContext, ToolError, output, process_table::Mark, tool_fn};
 
 const DESCRIPTION: &str = "Run a command in a new bash shell in the working directory, with no \
     stdin. Returns the last 2000 lines or 50 KiB of stdout and stderr when the shell exits. \
     Background jobs (&) run until your task ends; send their output to a file.";
-
-/// Where providers' keys usually are, whether or not this process uses them.
-const KEY_VARIABLES: [&str; 10] = [
-    "ANTHROPIC_API_KEY",
-    "ANTHROPIC_AUTH_TOKEN",
-    "ANTHROPIC_CUSTOM_HEADERS",
-    "ANTHROPIC_OAUTH_TOKEN",
-    "AZURE_OPENAI_API_KEY",
-    "GEMINI_API_KEY",
-    "GOOGLE_API_KEY",
-    "OPENAI_ADMIN_KEY",
-    "OPENAI_API_KEY",
-    "OPENROUTER_API_KEY",
-];
-
-/// A shorter key is a local server's placeholder, such as `x` or `ollama`. It counts only as a
-/// whole word, or it would take `PATH` and `HOME` away.
-const MIN_SECRET_BYTES: usize = 8;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -68,8 +41,9 @@ async fn bash(cx: ToolContext, args: Arguments) -> Result<String, ToolError> {
     });
 
     let start = || {
-        let (command, pipe) = command(&cx, &args.command)?;
-        io::Result::Ok((cx.scope().processes.spawn(command)?, pipe))
+        let mark = Mark::new();
+        let (command, pipe) = command(&cx, &args.command, mark)?;
+        io::Result::Ok((cx.scope().processes.spawn(command, mark)?, pipe))
     };
     let (mut job, mut pipe) = start().map_err(|error| match error.kind() {
         io::ErrorKind::ArgumentListTooLong => {
@@ -86,7 +60,7 @@ async fn bash(cx: ToolContext, args: Arguments) -> Result<String, ToolError> {
             status = job.wait() => break status?,
             () = &mut deadline, if !timed_out => {
                 timed_out = true;
-                job.kill();
+                job.kill_and_wait().await;
             }
             more = capture.read(&mut pipe), if open => {
                 open = more?;
@@ -115,32 +89,30 @@ async fn bash(cx: ToolContext, args: Arguments) -> Result<String, ToolError> {
 }
 
 /// The shell for `script`, and the one pipe that keeps its stdout and stderr in order.
-fn command(cx: &ToolContext, script: &str) -> io::Result<(Command, pipe::Receiver)> {
+fn command(
+    cx: &ToolContext,
+    script: &str,
+    mark: Option<Mark>,
+) -> io::Result<(Command, pipe::Receiver)> {
     let (reader, writer) = io::pipe()?;
     let mut command = Command::new("bash");
+    match mark {
+        // The first shell only marks itself, and in POSIX mode reads no start-up file.
+        Some(mark) => command.args([
+            "--posix",
+            "-c",
+            &format!(r#"{mark}; exec "$BASH" -c -- "$0" bash"#),
+            script,
+        ]),
+        None => command.args(["-c", "--", script]),
+    };
     command
-        .args(["-c", "--", script])
         .current_dir(cx.cwd())
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
         .stderr(writer);
-    let secrets = (cx.scope().secrets)();
-    for (name, value) in env::vars_os() {
-        if holds_key(&name, &value, &secrets) {
-            command.env_remove(name);
-        }
+    for name in cx.secrets().variables() {
+        command.env_remove(name);
     }
     Ok((command, pipe::Receiver::from_owned_fd(reader.into())?))
-}
-
-fn holds_key(name: &OsStr, value: &OsStr, secrets: &[Arc<str>]) -> bool {
-    let holds = |secret: &Arc<str>| match secret.len() {
-        0 => false,
-        1..MIN_SECRET_BYTES => {
-            let mut words = value.as_bytes().split(u8::is_ascii_whitespace);
-            words.any(|word| word == secret.as_bytes())
-        }
-        _ => memmem::find(value.as_bytes(), secret.as_bytes()).is_some(),
-    };
-    KEY_VARIABLES.iter().any(|known| name == *known) || secrets.iter().any(holds)
 }

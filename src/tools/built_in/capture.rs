@@ -52,19 +52,20 @@ impl Capture {
     /// Moves output to the disk, if enough has gathered.
     pub async fn make_room(&mut self, cx: &ToolContext) -> Result<(), ToolError> {
         if self.buffer.len() >= BATCH {
-            self.spill(cx).await?;
+            self.spill(cx, false).await?;
         }
         Ok(())
     }
 
     /// The output, or its end and a note on where the rest is.
     pub async fn finish(mut self, cx: &ToolContext) -> Result<String, ToolError> {
+        cx.secrets().mask_bytes(&mut self.buffer);
         let text = String::from_utf8_lossy(&self.buffer).into_owned();
         let end = output::last_lines(&text);
         if end.len() == text.len() {
             return Ok(text);
         }
-        self.spill(cx).await?;
+        self.spill(cx, true).await?;
         let rest = match (&self.log, log_path(cx)) {
             (Log::Lost(why), _) => format!("The rest could not be saved: {why}."),
             (_, None) => "The rest is not saved, as this session keeps no archive; \
@@ -84,27 +85,36 @@ impl Capture {
         Ok(output::with_note(end.to_owned(), &note))
     }
 
-    async fn spill(&mut self, cx: &ToolContext) -> Result<(), ToolError> {
+    async fn spill(&mut self, cx: &ToolContext, is_all: bool) -> Result<(), ToolError> {
         let mut capture = mem::take(self);
         let spill = move |cx: &ToolContext| {
-            if let Err(error) = capture.save(cx) {
+            let secrets = cx.secrets();
+            secrets.mask_bytes(&mut capture.buffer);
+            // The end may be the start of a key, so it waits for what follows.
+            let held = if is_all {
+                0
+            } else {
+                secrets.longest().min(MAX_BYTES)
+            };
+            let end = capture.buffer.len() - held;
+            if let Err(error) = capture.save(cx, end) {
                 capture.log = Log::Lost(error.to_string());
             }
-            let fresh = &capture.buffer[capture.spilled..];
+            let fresh = &capture.buffer[capture.spilled..end];
             capture.bytes += fresh.len();
             capture.newlines += memchr::memchr_iter(b'\n', fresh).count();
             // More than can be shown stays, so that a character split here is never seen.
             capture
                 .buffer
                 .drain(..capture.buffer.len().saturating_sub(MAX_BYTES + 4));
-            capture.spilled = capture.buffer.len();
+            capture.spilled = capture.buffer.len() - held;
             Ok(capture)
         };
         *self = cx.blocking(spill).await?;
         Ok(())
     }
 
-    fn save(&mut self, cx: &ToolContext) -> io::Result<()> {
+    fn save(&mut self, cx: &ToolContext, end: usize) -> io::Result<()> {
         if let Log::Unopened = self.log
             && let Some(path) = log_path(cx)
         {
@@ -117,7 +127,7 @@ impl Capture {
             );
         }
         if let Log::Open(file) = &mut self.log {
-            let fresh = &self.buffer[self.spilled..];
+            let fresh = &self.buffer[self.spilled..end];
             let room = (MAX_SAVED_MIB << 20).saturating_sub(self.bytes);
             file.write_all(&fresh[..fresh.len().min(room)])?;
         }

@@ -2,18 +2,25 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, Permissions},
-    io::{self, Write},
+    fs::{self, File, Metadata, Permissions, TryLockError},
+    io::{self, Read, Write},
     os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
     sync::{Arc, Weak},
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::fs::Access;
 use tokio::sync::Mutex;
 
-use super::require_file;
-use crate::tools::{ToolContext, ToolError};
+use super::{require_file, stamp};
+use crate::tools::{ToolContext, ToolError, reach};
+
+/// The whole file is held in memory.
+const MAX_MIB: u64 = 16;
+/// How long to wait for another process's lock. Ours hold one for milliseconds.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Keeps changes to one file apart.
 #[derive(Default)]
@@ -21,26 +28,95 @@ pub(super) struct Changes {
     files: Locks,
 }
 
+/// A file as it is before a change.
+pub(super) struct Existing {
+    pub bytes: Vec<u8>,
+    /// The subagent has seen it, and it has changed since.
+    pub is_stale: bool,
+    metadata: Metadata,
+    /// Locked against other processes.
+    file: File,
+}
+
+impl Drop for Existing {
+    fn drop(&mut self) {
+        // Closing is not enough: a child process between fork and exec shares the descriptor.
+        _ = self.file.unlock();
+    }
+}
+
 impl Changes {
-    /// Runs `change` with the resolved `path`, while nothing else changes that file.
+    /// Saves what `change` makes of the file at `path`, or of none, while no other subagent of any
+    /// process changes it.
     ///
-    /// The lock belongs to the thread, so dropping the future does not release it early.
+    /// The locks belong to the thread, so dropping the future does not release them early.
     pub async fn apply<T: Send + 'static>(
         self: Arc<Self>,
         cx: &ToolContext,
         path: String,
-        change: impl FnOnce(&Path) -> Result<T, ToolError> + Send + 'static,
+        change: impl FnOnce(&ToolContext, Option<&Existing>) -> Result<(Vec<u8>, T), ToolError>
+        + Send
+        + 'static,
     ) -> Result<T, ToolError> {
         cx.blocking(move |cx| {
             if path.ends_with('/') {
                 return Err("the path names a directory".into());
             }
             let path = cx.writable(path)?;
-            let _file = self.files.get(path.clone()).blocking_lock_owned();
-            cx.check_cancelled()?;
-            change(&path)
+            let _in_turn = self.files.get(path.clone()).blocking_lock_owned();
+            let existing = Existing::lock(cx, &path)?;
+            let (content, result) = change(cx, existing.as_ref())?;
+            let saved = save(&path, &content, existing.as_ref().map(|it| &it.metadata))?;
+            // An edit of one place does not show the subagent what others did to the rest.
+            if !existing.is_some_and(|it| it.is_stale) {
+                cx.stamp(&path, || stamp(&saved, &content));
+            }
+            Ok(result)
         })
         .await
+    }
+}
+
+impl Existing {
+    fn lock(cx: &ToolContext, path: &Path) -> Result<Option<Self>, ToolError> {
+        let began = Instant::now();
+        loop {
+            cx.check_cancelled()?;
+            let file = match fs::symlink_metadata(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                metadata => require_file(&metadata?).and_then(|()| reach::open_resolved(path))?,
+            };
+            // Where the file system has no locks, changes are still apart within this process.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                if began.elapsed() > LOCK_PATIENCE {
+                    return Err("another program has it locked".into());
+                }
+                thread::sleep(Duration::from_millis(1));
+                continue;
+            }
+            let mut existing = Self {
+                bytes: Vec::new(),
+                is_stale: false,
+                metadata: file.metadata()?,
+                file,
+            };
+            // Whoever had the lock before may have put another file in its place.
+            if fs::symlink_metadata(path).is_ok_and(|now| now.ino() == existing.metadata.ino()) {
+                existing.read(cx, path)?;
+                return Ok(Some(existing));
+            }
+        }
+    }
+
+    fn read(&mut self, cx: &ToolContext, path: &Path) -> Result<(), ToolError> {
+        if self.metadata.len() > MAX_MIB << 20 {
+            return Err(format!("it is larger than {MAX_MIB} MiB").into());
+        }
+        self.file.read_to_end(&mut self.bytes)?;
+        self.is_stale = cx
+            .last_stamp(path)
+            .is_some_and(|seen| seen != stamp(&self.metadata, &self.bytes));
+        Ok(())
     }
 }
 
@@ -65,21 +141,13 @@ impl Locks {
 
 /// Makes `content` the file at the resolved `path`, whole or not at all. An existing file keeps
 /// its mode, and its owner if this process may give files away.
-pub(super) fn save(path: &Path, content: &[u8]) -> io::Result<()> {
+fn save(path: &Path, content: &[u8], existing: Option<&Metadata>) -> io::Result<Metadata> {
     let folder = path.parent().unwrap_or(path);
-    let existing = match fs::symlink_metadata(path) {
-        Ok(metadata) => {
-            require_file(&metadata)?;
-            // A rename would replace even a read-only file.
-            rustix::fs::access(path, Access::WRITE_OK)?;
-            Some(metadata)
-        }
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            fs::create_dir_all(folder)?;
-            None
-        }
-        Err(error) => return Err(error),
-    };
+    match existing {
+        // A rename would replace even a read-only file.
+        Some(_) => rustix::fs::access(path, Access::WRITE_OK)?,
+        None => fs::create_dir_all(folder)?,
+    }
     // The umask decides a new file's mode. A replacement is private until it has the old one.
     let mode = if existing.is_some() { 0o600 } else { 0o666 };
     let mut draft = tempfile::Builder::new()
@@ -91,6 +159,11 @@ pub(super) fn save(path: &Path, content: &[u8]) -> io::Result<()> {
             .or_else(|_| fchown(&draft, None, Some(old.gid())));
         draft.as_file().set_permissions(old.permissions())?;
     }
-    draft.persist(path)?;
-    Ok(())
+    let metadata = draft.as_file().metadata()?;
+    match existing {
+        Some(_) => draft.persist(path)?,
+        // Another process may have made the file since.
+        None => draft.persist_noclobber(path)?,
+    };
+    Ok(metadata)
 }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::{failed, path_or_cwd, require_file, walk::Walk};
 use crate::tools::{
-    Tool, ToolContext, ToolError,
+    Secrets, Tool, ToolContext, ToolError,
     output::{self, MAX_BYTES},
     reach, tool_fn,
 };
@@ -76,6 +76,8 @@ fn grep(cx: &ToolContext, path: &str, args: &Arguments) -> Result<String, ToolEr
     let limit = output::limit_or(args.limit, 100);
     let context = args.context.unwrap_or(0).min(MAX_CONTEXT);
 
+    let secrets = &cx.secrets();
+
     let matches = walk.collect(limit, || {
         let matcher = matcher.clone();
         let mut searcher = SearcherBuilder::new()
@@ -92,7 +94,7 @@ fn grep(cx: &ToolContext, path: &str, args: &Arguments) -> Result<String, ToolEr
             {
                 return Vec::new();
             }
-            let mut sink = Matches::new(walk, path, &matcher, limit);
+            let mut sink = Matches::new(walk, path, &matcher, secrets, limit);
             let searched = reach::open_resolved(path).and_then(|file| {
                 searcher.search_reader(&matcher, cx.until_cancelled(file), &mut sink)
             });
@@ -123,6 +125,7 @@ struct Matches<'a> {
     walk: &'a Walk<'a>,
     path: &'a Path,
     matcher: &'a RegexMatcher,
+    secrets: &'a Secrets,
     limit: usize,
     /// Each match, with its context.
     found: Vec<String>,
@@ -133,12 +136,19 @@ struct Matches<'a> {
 }
 
 impl<'a> Matches<'a> {
-    fn new(walk: &'a Walk, path: &'a Path, matcher: &'a RegexMatcher, limit: usize) -> Self {
+    fn new(
+        walk: &'a Walk,
+        path: &'a Path,
+        matcher: &'a RegexMatcher,
+        secrets: &'a Secrets,
+        limit: usize,
+    ) -> Self {
         let (found, bytes, before, binary) = Default::default();
         Self {
             walk,
             path,
             matcher,
+            secrets,
             limit,
             found,
             bytes,
@@ -149,7 +159,10 @@ impl<'a> Matches<'a> {
 
     /// Formats a line, showing the part around `focus` if it is long.
     fn row(&self, mark: char, number: Option<u64>, line: &[u8], focus: usize) -> String {
-        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        // Before the cut, which could leave half of a key.
+        let mut line = line.to_vec();
+        self.secrets.mask_bytes(&mut line);
+        let line = line.strip_suffix(b"\n").unwrap_or(&line);
         let line = line.strip_suffix(b"\r").unwrap_or(line);
         // Back to the first byte of a UTF-8 character.
         let boundary = |at: usize| {

@@ -5,6 +5,7 @@ mod capture;
 mod change;
 mod edit;
 mod find;
+mod form;
 mod grep;
 mod ls;
 mod read;
@@ -12,12 +13,14 @@ mod replace;
 mod walk;
 mod write;
 
-use std::{fmt::Display, fs::Metadata, io, sync::Arc};
+use std::{fmt::Display, fs::Metadata, io, os::unix::fs::MetadataExt, sync::Arc};
+
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Tool, ToolError};
 use crate::protocol::text;
 
-/// The built-in tools. Changes to one file are kept apart only among the tools of one such set.
+/// The built-in tools.
 pub(crate) fn built_in() -> Vec<Arc<dyn Tool>> {
     let changes = Arc::new(change::Changes::default());
     vec![
@@ -25,9 +28,9 @@ pub(crate) fn built_in() -> Vec<Arc<dyn Tool>> {
         Arc::new(grep::tool()),
         Arc::new(find::tool()),
         Arc::new(ls::tool()),
-        Arc::new(bash::tool()),
-        Arc::new(edit::tool(changes.clone())),
-        Arc::new(write::tool(changes)),
+        Arc::new(bash::tool().in_order()),
+        Arc::new(edit::tool(changes.clone()).in_order()),
+        Arc::new(write::tool(changes).in_order()),
     ]
 }
 
@@ -52,6 +55,25 @@ fn require_text(bytes: &[u8]) -> io::Result<()> {
         Some(_) => Err(io::Error::other("it is a binary file")),
         None => Ok(()),
     }
+}
+
+/// Stands for a file's content, whose `start` has been read: by the content itself where that is
+/// short, and otherwise by its size and time.
+fn stamp(metadata: &Metadata, start: &[u8]) -> u64 {
+    let hash = match metadata.len() < read::WINDOW {
+        true => xxh3_64(start),
+        false => xxh3_64(
+            format!(
+                "{} {} {}",
+                metadata.len(),
+                metadata.mtime(),
+                metadata.mtime_nsec()
+            )
+            .as_bytes(),
+        ),
+    };
+    // JSON numbers hold 53 bits in many languages, through which snapshots pass.
+    hash >> 11
 }
 
 /// The path that an optional argument means.

@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{failed, require_file, require_text};
+use super::{failed, require_file, require_text, stamp};
 use crate::tools::{
     Tool, ToolContext,
     output::{self, MAX_BYTES, MAX_LINES},
@@ -17,7 +17,7 @@ const DESCRIPTION: &str = "Read a text file, up to 2000 lines or 50 KiB per call
     If there is more, the last line gives the offset to continue from.";
 
 /// More than a page, even if every other byte is the CR of a CRLF.
-const WINDOW: u64 = (MAX_BYTES + MAX_LINES + 4) as u64;
+pub(super) const WINDOW: u64 = (MAX_BYTES + MAX_LINES + 4) as u64;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -38,12 +38,13 @@ pub(super) fn tool() -> impl Tool {
 
 fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     let first = args.offset.unwrap_or(1).max(1);
-    let file = cx.scope().reach.open(args.path.as_ref())?;
+    let (path, file) = cx.scope().reach.open(args.path.as_ref())?;
     let metadata = file.metadata()?;
     require_file(&metadata)?;
 
     let mut window = Vec::with_capacity(metadata.len().min(WINDOW) as usize + 1);
     (&file).take(WINDOW).read_to_end(&mut window)?;
+    cx.stamp(&path, || stamp(&metadata, &window));
     let has_bom = encoding_rs::Encoding::for_bom(&window).is_some();
     if !has_bom {
         require_text(&window)?;
@@ -61,6 +62,8 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     if text.contains('\r') {
         text = text.replace("\r\n", "\n");
     }
+    // Before the cut, which could leave half of a key.
+    let text = cx.mask(text);
     let page = output::first_lines(&text, output::limit_or(args.limit, MAX_LINES));
     let note = if text.is_empty() {
         "The file is empty.".into()

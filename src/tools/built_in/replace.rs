@@ -1,4 +1,4 @@
-//! The pure part of `edit`: finding and replacing text whatever its line ends.
+//! The pure part of `edit` and `write`: finding and replacing text whatever its line ends.
 
 use std::ops::Range;
 
@@ -53,6 +53,25 @@ pub(super) fn replace(file: &[u8], edits: &[Edit]) -> Result<(Vec<u8>, Vec<usize
     }
     line_ends.copy(&text.plain[copied..], &mut edited);
     Ok((edited, lines))
+}
+
+/// Returns `new` with the byte order mark of `file`, and with its line ends unless `new` spells out
+/// its own.
+pub(super) fn replace_all(file: &[u8], new: &str) -> Vec<u8> {
+    let body = file.strip_prefix(BOM.as_bytes()).unwrap_or(file);
+    let mut replaced = file[..file.len() - body.len()].to_vec();
+    let new = new
+        .strip_prefix(BOM)
+        .filter(|_| !replaced.is_empty())
+        .unwrap_or(new);
+    if new.contains('\r') {
+        replaced.extend(new.as_bytes());
+    } else {
+        let text = Text::new(body);
+        text.line_ends()
+            .replace(&text.plain, new.as_bytes(), &mut replaced);
+    }
+    replaced
 }
 
 fn find_once(text: &[u8], old: &[u8]) -> Result<Range<usize>, String> {

@@ -6,10 +6,13 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    change::{Changes, save},
+    change::{Changes, Existing},
     failed,
+    form::Decoded,
+    replace::replace_all,
+    require_text,
 };
-use crate::tools::{Tool, tool_fn};
+use crate::tools::{Tool, ToolContext, ToolError, tool_fn};
 
 const DESCRIPTION: &str = "Create a file or replace all of its content, making any missing \
     folders. To change part of a file, use edit.";
@@ -28,10 +31,11 @@ pub(super) fn tool(changes: Arc<Changes>) -> impl Tool {
         move |cx, Arguments { path, content }| {
             let changes = changes.clone();
             async move {
-                let bytes = content.len();
-                changes
-                    .apply(&cx, path.clone(), move |file| {
-                        Ok(save(file, content.as_bytes())?)
+                let bytes = changes
+                    .apply(&cx, path.clone(), move |cx, file| {
+                        let content = in_form_of(cx, file, content)?;
+                        let bytes = content.len();
+                        Ok((content, bytes))
                     })
                     .await
                     .map_err(|error| failed("write", &path, error))?;
@@ -39,4 +43,32 @@ pub(super) fn tool(changes: Arc<Changes>) -> impl Tool {
             }
         },
     )
+}
+
+/// `content` with the encoding, byte order mark and line ends of the file that it replaces, which
+/// `read` does not show.
+fn in_form_of(
+    cx: &ToolContext,
+    file: Option<&Existing>,
+    content: String,
+) -> Result<Vec<u8>, ToolError> {
+    let Some(file) = file else {
+        return Ok(content.into());
+    };
+    if file.is_stale {
+        return Err("it has changed since you read it. Read it again, or use edit".into());
+    }
+    let Some(old) = Decoded::new(&file.bytes)
+        .ok()
+        .filter(|it| require_text(&it.bytes).is_ok())
+    else {
+        return Ok(content.into());
+    };
+    if cx.secrets().would_be_overwritten(&old.bytes, &content) {
+        Err("it holds a key that was hidden from you, which this would overwrite. Use edit".into())
+    } else if !old.can_hold(&content) {
+        Err("it is not UTF-8, so only ASCII can be written. Use edit, which keeps the rest".into())
+    } else {
+        old.encode(replace_all(&old.bytes, &content))
+    }
 }

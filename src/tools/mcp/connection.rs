@@ -169,7 +169,7 @@ async fn over_stdio(
         command.current_dir(cwd);
     }
     let processes = Processes::default();
-    let mut job = processes.spawn(command)?;
+    let mut job = processes.spawn(command, None)?;
 
     let log = AbortOnDropHandle::new(tokio::spawn(end_of(log)));
 

@@ -85,6 +85,7 @@ async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
         cancel: Default::default(),
         values: Default::default(),
         secrets: Arc::new(Vec::new),
+        stamps: Some(Default::default()),
         processes: Default::default(),
     };
     let cx = ToolContext::new(Arc::new(scope), 1, Weak::<()>::new());

@@ -68,6 +68,7 @@ struct McpTool {
     /// What the server calls it.
     name: String,
     definition: Arc<ToolDefinition>,
+    is_read_only: bool,
 }
 
 impl McpTool {
@@ -86,6 +87,9 @@ impl McpTool {
                 parameters: parameters.into(),
             }),
             name: tool.name.into(),
+            is_read_only: tool
+                .annotations
+                .is_some_and(|it| it.read_only_hint == Some(true)),
         }
     }
 }
@@ -93,6 +97,10 @@ impl McpTool {
 impl Tool for McpTool {
     fn definition(&self) -> Arc<ToolDefinition> {
         self.definition.clone()
+    }
+
+    fn changes_things(&self) -> bool {
+        !self.is_read_only
     }
 
     fn call<'a>(&'a self, _: ToolContext, arguments: &'a str) -> ToolFuture<'a> {

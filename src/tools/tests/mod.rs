@@ -137,6 +137,7 @@ fn scope(folder: &Path) -> Scope {
         cancel: Default::default(),
         values: Default::default(),
         secrets: Arc::new(Vec::new),
+        stamps: Some(Default::default()),
         processes: Default::default(),
     }
 }

@@ -1,4 +1,6 @@
-use std::os::unix::fs::PermissionsExt;
+use std::{os::unix::fs::PermissionsExt, sync::LazyLock};
+
+use tokio::runtime::Runtime;
 
 use super::*;
 
@@ -23,7 +25,7 @@ impl Repo {
 
     fn open(&self, name: &str, base: Option<&str>) -> Worktree {
         let path = self.path("trees").join(name);
-        Worktree::open(&self.path("repo/src"), &path, &format!("sub/{name}"), base).unwrap()
+        open(&self.path("repo/src"), &path, &format!("sub/{name}"), base).unwrap()
     }
 
     fn branches(&self) -> String {
@@ -34,11 +36,24 @@ impl Repo {
     }
 }
 
+/// Processes are watched through tokio. This makes the thread one of a runtime's, for good.
+fn enter_runtime() {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+    std::mem::forget(RUNTIME.enter());
+}
+
+fn open(cwd: &Path, path: &Path, branch: &str, base: Option<&str>) -> Result<Worktree, String> {
+    enter_runtime();
+    let worktree = Worktree::plan(Git::default(), cwd, cwd, path, branch, base)?;
+    worktree.open().map(|_| worktree)
+}
+
 fn sh(dir: &Path, args: &str) -> String {
-    let mut git = git(dir);
+    enter_runtime();
+    let mut git = Git::default().at(dir);
     git.env("GIT_CONFIG_GLOBAL", "/dev/null");
     git.args(["-c", "user.name=T", "-c", "user.email=t@example.com"]);
-    as_text(run(git.args(args.split(' '))).unwrap())
+    as_text(Git::default().run(git.args(args.split(' '))).unwrap())
 }
 
 fn commit(dir: &Path) {
@@ -134,7 +149,7 @@ fn a_worktree_of_a_worktree_outlives_it() {
     let parent = repo.open("a", None);
     let untracked = parent.cwd.join("empty.log");
     fs::create_dir(&untracked).unwrap();
-    let child = Worktree::open(&untracked, &repo.path("b"), "sub/b", None).unwrap();
+    let child = open(&untracked, &repo.path("b"), "sub/b", None).unwrap();
     assert_eq!(child.cwd, repo.path("b/src/empty.log"));
     assert_eq!((parent.close(), child.close()), (None, None));
 }
@@ -163,10 +178,14 @@ fn hooks_do_not_run() {
 #[test]
 fn what_is_missing_is_named() {
     let dir = tempfile::tempdir().unwrap();
-    let open = || Worktree::open(dir.path(), &dir.path().join("tree"), "b", None).unwrap_err();
+    let open = || {
+        open(dir.path(), &dir.path().join("tree"), "b", None)
+            .err()
+            .unwrap()
+    };
     assert!(open().contains("needs a git repository"), "{}", open());
     sh(dir.path(), "init");
     assert!(open().contains("needs a commit"), "{}", open());
-    let without_git = run(git(dir.path()).env("PATH", dir.path()));
+    let without_git = Git::default().run(Git::default().at(dir.path()).env("PATH", dir.path()));
     assert!(without_git.unwrap_err().contains("not installed"));
 }

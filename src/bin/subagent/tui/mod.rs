@@ -128,7 +128,7 @@ pub async fn run(host: Host, opening: Opening) -> Result<ExitCode> {
 }
 
 async fn show(host: &Host, opening: Opening) -> Result<ExitCode> {
-    let mut signals = Signals::listen()?;
+    let mut signals = Signals::listen(host)?;
     let mut link = Link::new(&host.session, &host.config, &host.choice).await?;
     let mut app = App::new(&opening.draft, Instant::now());
     if host.archived {

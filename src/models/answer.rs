@@ -44,10 +44,11 @@ impl NoAnswer {
         } else if texts.all(|at| at > 0 && is_commentary(&parts[at - 1])) {
             Some(Self::Commentary)
         } else {
-            let call = written_call(text)?;
-            tools
-                .any(|tool| call.contains(tool))
-                .then_some(Self::CallAsText)
+            // A model without tools may have been asked to write such markup.
+            let first = tools.next()?;
+            let is_own = |name: &str| [first].into_iter().chain(tools).any(|tool| tool == name);
+            let is_call = ends_with_markup(text) || bare_call(text).as_deref().is_some_and(is_own);
+            is_call.then_some(Self::CallAsText)
         }
     }
 }
@@ -59,27 +60,23 @@ fn without_reasoning(text: &str) -> &str {
     }
 }
 
-/// The tool call that `text` ends with. An answer that only talks about such markup has it in
-/// backticks, or goes on after it.
-fn written_call(text: &str) -> Option<&str> {
-    if !text.ends_with(['>', '}', ']']) {
-        return None;
-    }
+/// An answer that only talks about such markup has it in backticks, or goes on after it.
+fn ends_with_markup(text: &str) -> bool {
     let is_quoted = |at: usize| text[..at].matches('`').count() % 2 == 1;
-    let marked = CALL_MARKUP.iter().filter_map(|markup| text.rfind(markup));
-    let marked = marked
-        .filter(|at| !is_quoted(*at))
-        .min()
-        .map(|at| &text[at..]);
-    marked.or_else(|| {
-        let json: serde_json::Map<_, _> = serde_json::from_str(text).ok()?;
-        let is_call = json.len() == 2
-            && json.contains_key("name")
-            && ["arguments", "parameters"]
-                .iter()
-                .any(|key| json.contains_key(*key));
-        is_call.then_some(text)
-    })
+    let mut marks = CALL_MARKUP.iter().filter_map(|markup| text.rfind(markup));
+    text.ends_with(['>', '}', ']']) && marks.any(|at| !is_quoted(at))
+}
+
+/// The tool's name, if all of `text` is a call in JSON.
+fn bare_call(text: &str) -> Option<String> {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Call {
+        name: String,
+        #[serde(rename = "arguments", alias = "parameters")]
+        _arguments: serde::de::IgnoredAny,
+    }
+    Some(serde_json::from_str::<Call>(text).ok()?.name)
 }
 
 #[cfg(test)]
@@ -116,7 +113,7 @@ mod tests {
             "Qwen writes `<tool_call>` to call read, see [1]",
             "It sends:\n```\n<function=read>\n</function>\n```",
             "The parser drops <tool_call> before read runs.",
-            r#"<tool_call>{"name": "teleport"}</tool_call>"#,
+            r#"{"name": "teleport", "arguments": {}}"#,
             r#"{"name": "read", "size": 3}"#,
             "<think>hm</think>4",
         ] {

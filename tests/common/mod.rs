@@ -235,6 +235,12 @@ impl Rpc {
         (status.code(), self.unread)
     }
 
+    /// Ends the input, and gives the exit status without reading any more.
+    pub async fn leave_unread(mut self) -> Option<i32> {
+        drop(self.stdin);
+        eventually(self.child.wait()).await.unwrap().code()
+    }
+
     /// Does as `kill -9`, and waits until the process is gone.
     pub async fn kill(mut self) {
         self.child.kill().await.unwrap();

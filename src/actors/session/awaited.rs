@@ -11,7 +11,10 @@ use tokio::sync::oneshot;
 use super::{Begun, Joining, State, Work, active::Wait};
 use crate::{
     actors::job::Job,
-    protocol::{Access, Awaited, Caller, Code, Keyed, Record, Result, SubagentId, Task, WaitFor},
+    protocol::{
+        Access, Awaited, Caller, Code, Keyed, Outcome, Record, Result, Status, SubagentId, Task,
+        WaitFor,
+    },
 };
 
 pub struct AwaitedSpawn {
@@ -112,10 +115,9 @@ impl State {
     fn existing(&self, spawn: &AwaitedSpawn) -> Option<SubagentId> {
         // Calls from outside that ask for the same thing share an id, but not a child.
         let is_left = |child: &&Arc<Record>| {
-            let latest = &child.latest;
-            let is_over = latest.is_cut_off()
-                || child.is_disposable()
-                || !latest.goes_on() && !latest.has_ended();
+            let ends_early = |it: &Outcome| !it.is_final() || it.status == Status::Cancelled;
+            let is_over =
+                child.is_disposable() || child.latest.outcome.as_ref().is_some_and(ends_early);
             spawn.within.is_some() || !is_over && !self.is_joined(child.id)
         };
         let call = spawn.task.awaited.as_ref().filter(|_| spawn.how.again);

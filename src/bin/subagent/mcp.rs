@@ -44,6 +44,8 @@ struct Server {
     session: Session,
     tools: Vec<Delegation>,
     offer: Offer,
+    /// Fires when the client can no longer be counted on to read a reply.
+    leaving: CancellationToken,
 }
 
 pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCode> {
@@ -72,10 +74,12 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         },
     );
 
+    let leaving = CancellationToken::new();
     let server = Server {
         session: host.session.clone(),
         offer: host.session.offer(tools.clone()).max_bytes(MAX_REPLY_BYTES),
         tools,
+        leaving: leaving.clone(),
     };
     let mut served = Box::pin(async {
         let running = server.serve((Box::pin(replies), Box::pin(requests))).await;
@@ -97,6 +101,7 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         code = abandoned => code,
         code = signals.next() => Ok(code),
     };
+    leaving.cancel();
     host.supervisor.shutdown().await;
     drop(served);
     output.flush(ready(())).await;
@@ -199,8 +204,19 @@ impl ServerHandler for Server {
             ));
         };
         let call = self.call(tool, request.arguments.unwrap_or_default().into(), &context);
-        let Some(reply) = context.ct.run_until_cancelled(call).await else {
-            return Err(ErrorData::internal_error("the call was cancelled", None));
+        let mut call = pin!(call);
+        let reply = tokio::select! {
+            biased;
+            // The call stays as it is until the session has closed: finishing it would collect a
+            // result that nobody reads, and dropping it would cancel work that can be continued.
+            () = self.leaving.cancelled() => {
+                self.session.closed().await;
+                return Err(ErrorData::internal_error("the server is shutting down", None));
+            }
+            () = context.ct.cancelled() => {
+                return Err(ErrorData::internal_error("the call was cancelled", None));
+            }
+            reply = &mut call => reply,
         };
         let (is_error, notices) = (reply.is_err(), self.notices(tool).await);
         let text = match reply {

@@ -138,8 +138,13 @@ pub struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Counts content that is about to be kept.
+    /// Counts content that is about to be kept, and that the reader is not shown.
     pub fn count(&mut self, bytes: usize) -> Result<(), ModelError> {
+        self.stream.unseen(bytes);
+        self.grow(bytes)
+    }
+
+    fn grow(&mut self, bytes: usize) -> Result<(), ModelError> {
         self.bytes += bytes;
         match self.bytes > MAX_CONTENT {
             true => Err(too_large("reply", MAX_CONTENT)),
@@ -161,7 +166,6 @@ impl Draft<'_> {
     /// Adds to something that the reader is not shown.
     pub fn append(&mut self, to: &mut String, delta: &str) -> Result<(), ModelError> {
         self.count(delta.len())?;
-        self.stream.unseen(delta.len());
         to.push_str(delta);
         Ok(())
     }
@@ -169,7 +173,8 @@ impl Draft<'_> {
     /// Adds to the reply's text.
     pub fn say(&mut self, to: &mut String, delta: &str) -> Result<(), ModelError> {
         if !delta.is_empty() {
-            self.append(to, delta)?;
+            self.grow(delta.len())?;
+            to.push_str(delta);
             self.stream.text(delta);
         }
         Ok(())

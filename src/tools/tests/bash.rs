@@ -5,7 +5,7 @@ use std::{
     process::Stdio,
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Pid;
 use serde_json::json;
 
 use super::*;
@@ -180,10 +180,9 @@ async fn dropping_a_call_or_the_scope_kills() {
 }
 
 #[tokio::test]
-async fn kill_waits_neither_for_zombies_nor_for_runaways() {
+async fn kill_does_not_wait_for_zombies() {
     let it = Fixture::new();
     let group = group_of(it.start("sleep 999").await).unwrap();
-    let runaway = it.start("set -m; sleep 999").await;
     // Nobody reaps this member until the test does.
     let mut command = Command::new("sleep");
     let mut zombie = command
@@ -193,7 +192,6 @@ async fn kill_waits_neither_for_zombies_nor_for_runaways() {
         .unwrap();
     it.scope.processes.kill().await;
     assert!(zombie.try_wait().unwrap().is_some());
-    kill_process(runaway, Signal::KILL).unwrap();
     zombie.wait().unwrap();
 }
 
@@ -225,7 +223,7 @@ fn ps_gives_the_same_answer() {
 async fn jobs_die_with_a_killed_host() {
     if env::var_os(AS_HOST).is_some() {
         let it = Fixture::new();
-        let job = it.start("trap '' HUP TERM; sleep 999").await;
+        let job = it.start("trap '' HUP TERM; set -m; sleep 999").await;
         fs::remove_dir_all(it.folder.path()).unwrap();
         eprintln!("{}", job.as_raw_pid());
         std::future::pending::<()>().await;
@@ -262,4 +260,26 @@ async fn keys_stay_out_of_the_environment() {
     ];
     let host = as_host().envs(variables).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&host.stderr), "[xterm]\n");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_process_that_leaves_its_group_session_and_environment_dies_all_the_same() {
+    let escape = "(setsid env -i sh -c 'echo $$; exec sleep 600 >/dev/null' &) | head -1";
+    let (f, other) = (Fixture::new(), Fixture::new());
+    let (job, bystander) = (
+        pid(&f.bash(escape).await.unwrap()),
+        pid(&other.bash(escape).await.unwrap()),
+    );
+    for _ in 0..2 * SWEEP_AT {
+        f.bash("true").await.unwrap();
+    }
+    let timed_out = f.call(
+        "bash",
+        json!({"command": format!("{escape}; sleep 600"), "timeout": 2}),
+    );
+    assert!(!alive(pid(&timed_out.await.unwrap_err())) && alive(job));
+    f.scope.processes.kill().await;
+    assert!(!alive(job) && alive(bystander));
+    other.scope.processes.kill().await;
 }

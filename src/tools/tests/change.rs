@@ -182,3 +182,68 @@ async fn eight_workers_edit_one_file_by_any_name() {
     .await;
     assert!(it.text("a") == format!("[0][1][2][3][4][5][6][7]{padding}"));
 }
+
+#[tokio::test]
+async fn write_keeps_the_form_of_the_file_that_it_replaces() {
+    let f = Fixture::new();
+    let utf16 = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(u16::to_be_bytes));
+    for (before, content, after) in [
+        (
+            "\u{feff}a\r\nb\r\n".into(),
+            "a\nc\nd\n",
+            Vec::from("\u{feff}a\r\nc\r\nd\r\n"),
+        ),
+        ("a\nb\r\nc\n".into(), "a\nb\nx\n", "a\nb\r\nx\n".into()),
+        ("a\n".into(), "a\r\n", "a\r\n".into()),
+        (utf16("\u{feff}a\r\n"), "é\n", utf16("\u{feff}é\r\n")),
+        (b"gr\xfc\xdfe\n".into(), "plain\n", "plain\n".into()),
+        (b"\0\r\n".into(), "a\n", "a\n".into()),
+    ] {
+        f.put("file", before);
+        f.call("read", json!({"path": "file"})).await.ok();
+        f.ok("write", json!({"path": "file", "content": content}))
+            .await;
+        assert_eq!(fs::read(f.path("file")).unwrap(), after, "{content:?}");
+    }
+    f.put("latin", b"gr\xfc\xdfe\n");
+    f.refuses(
+        "write",
+        json!({"path": "latin", "content": "gr\u{fffd}e\n"}),
+        "not UTF-8",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn an_edit_of_ones_own_does_not_hide_that_of_another_from_write() {
+    for padding in [0, 100_000] {
+        let (f, edit) = (
+            Fixture::new(),
+            |old: &str| json!({"path": "f", "edits": [{"oldText": old, "newText": "changed"}]}),
+        );
+        let write = json!({"path": "f", "content": "mine"});
+        f.put("f", format!("one two three{}", "\n".repeat(padding)));
+        f.link("alias", "f");
+        f.ok("read", json!({"path": "alias"})).await;
+        f.sibling().ok("edit", edit("one")).await;
+        f.ok("edit", edit("two")).await;
+        f.refuses("write", write.clone(), "changed since you read it")
+            .await;
+        f.ok("read", json!({"path": "f"})).await;
+        f.ok("edit", edit("three")).await;
+        f.ok("write", write).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn edits_through_separate_sets_of_tools_do_not_overwrite_each_other() {
+    let f = Fixture::new();
+    f.put("f", String::from_iter((0..200).map(|n| format!("<{n}>\n"))));
+    let edits = (0..200).map(|n| {
+        // Each has locks of its own, as another process has.
+        let other = Fixture { tools: built_in(), ..f.sibling() };
+        async move { other.ok("edit", json!({"path": "f", "edits": [{"oldText": format!("<{n}>"), "newText": "done"}]})).await }
+    });
+    futures::future::join_all(edits).await;
+    assert_eq!(f.text("f"), "done\n".repeat(200));
+}

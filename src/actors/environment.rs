@@ -201,6 +201,7 @@ impl Environment {
             tools: self.options.toolbox.grant.clone(),
             folders: Some(folders),
             limits,
+            no_project: !self.options.config.has_project(),
         }
     }
 

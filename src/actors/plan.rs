@@ -65,6 +65,8 @@ pub struct Planner<'a> {
     pub definitions: &'a Definitions,
     /// `None` at the root.
     pub parent: Option<&'a Setup>,
+    /// Whether the parent is the main agent.
+    pub is_main: bool,
     pub ceiling: Option<&'a Arc<Bounds>>,
 }
 
@@ -126,7 +128,14 @@ impl Planner<'_> {
         if self.is_from_code(agent) {
             self.check_names(agent)?;
         }
-        let (model, parent) = (self.model(agent, task)?, self.parent);
+        let (named, parent) = (self.named_model(agent, task)?, self.parent);
+        let has_default_model =
+            named.is_none() && parent.is_none_or(|it| self.is_main || it.has_default_model);
+        let model = match (named, parent) {
+            (Some(model), _) => model,
+            (None, Some(parent)) => self.env.options.models.resolve(&parent.model)?,
+            (None, None) => self.env.options.models.default_model()?,
+        };
         let inherited = parent
             .and_then(|parent| parent.thinking)
             .or(self.env.options.thinking);
@@ -151,6 +160,9 @@ impl Planner<'_> {
             output: task.output.as_ref().or(agent.output.as_ref()).cloned(),
             output_type: task.output_type.map(|it| it.name.into()),
             worktree: agent.worktree,
+            has_default_model,
+            needs_main_agent: parent
+                .is_some_and(|it| self.is_main && (it.worktree || it.cwd.is_some())),
             ..Setup::default()
         };
         self.env
@@ -234,7 +246,7 @@ impl Planner<'_> {
         })
     }
 
-    fn model(&self, agent: &Agent, task: &Task) -> Result<Arc<dyn Model>> {
+    fn named_model(&self, agent: &Agent, task: &Task) -> Result<Option<Arc<dyn Model>>> {
         let models = &self.env.options.models;
         let asked = task
             .model
@@ -248,13 +260,8 @@ impl Planner<'_> {
         let is_foreign = || {
             task.model.is_none() && !self.is_from_code(agent) && alias.is_none() && is_alias(name)
         };
-        if name != "inherit" && !(is_foreign() && models.with_id(name).is_empty()) {
-            return models.resolve(name);
-        }
-        match self.parent {
-            Some(parent) => models.resolve(&parent.model),
-            None => models.default_model(),
-        }
+        let is_named = name != "inherit" && !(is_foreign() && models.with_id(name).is_empty());
+        is_named.then(|| models.resolve(name)).transpose()
     }
 
     /// Nothing in it belongs to one run, so that siblings and follow-ups share a cached prefix.

@@ -162,7 +162,9 @@ impl Toolbox {
     }
 
     /// The tools of `setup`, other than those that delegate. This starts the sources that it needs.
-    pub async fn equip(&self, setup: &Setup) -> Result<Vec<Offered>, String> {
+    ///
+    /// If `strict`, a disallowed tool that its source lacks is an error: it may be misspelt.
+    pub async fn equip(&self, setup: &Setup, strict: bool) -> Result<Vec<Offered>, String> {
         let has = |offered: &Offered| {
             let name = &offered.definition.name;
             names_tool(&setup.tools, name) && !names_tool(&setup.disallowed_tools, name)
@@ -180,7 +182,17 @@ impl Toolbox {
                 .any(|name| name.starts_with(source.prefix()))
             {
                 let listed = source.tools().await.map_err(|error| error.to_string())?;
-                tools.extend(listed.into_iter().map(Offered::foreign).filter(has));
+                let listed = Vec::from_iter(listed.into_iter().map(Offered::foreign));
+                let is_unknown = |name: &&String| {
+                    let names = |it: &Offered| narrower(name, &it.definition.name).is_some();
+                    strict && name.starts_with(source.prefix()) && !listed.iter().any(names)
+                };
+                if let Some(name) = setup.disallowed_tools.iter().find(is_unknown) {
+                    return Err(format!(
+                        "its agent disallows the tool {name}, which its server does not have"
+                    ));
+                }
+                tools.extend(listed.into_iter().filter(has));
             }
         }
         let is_there = |name: &&String| {

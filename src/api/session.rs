@@ -87,7 +87,7 @@ impl Session {
     /// another needs the place. In a full session a `run` waits for the place of such a one.
     ///
     /// Give the task a [`key`](Task::key), and running it again gives the same result: after a
-    /// dropped future, after a crash once the work is continued, and after it has returned.
+    /// dropped future, after a crash, when that continues it, and after it has returned.
     pub async fn run(&self, mut task: Task) -> Result<Report> {
         task.awaited = Some(Awaited::Run);
         let report = self
@@ -220,14 +220,20 @@ impl Session {
     ///
     /// Gives each new generation, or why one could not start.
     pub async fn continue_interrupted(&self) -> Result<Vec<Result<Info>>> {
-        let begun = self.client.carry_on(false).await?.into_iter();
+        let begun = self.client.carry_on(None).await?.into_iter();
         Ok(begun.map(|seen| Ok(self.client.info(&seen?))).collect())
     }
 
     /// The same for the main agent, if it was cut off, and for any of its work that has not been
     /// continued yet.
     pub async fn continue_main_agent(&self) -> Result<Option<Subagent>> {
-        let begun = self.user().client.carry_on(true).await?.into_iter().next();
+        let begun = self
+            .user()
+            .client
+            .carry_on(Some(SubagentId::MAIN))
+            .await?
+            .into_iter()
+            .next();
         Ok(begun.transpose()?.map(|_| self.main_agent()))
     }
 

@@ -164,9 +164,11 @@ impl Disk {
     }
 
     /// From now on, files come from the project that `folder` is part of: its git repository, or
-    /// else that folder.
+    /// else that folder. A home folder that is kept in git is no project of all that lies in it.
     pub fn enter_project(&mut self, folder: &Path) {
-        let repository = folder.ancestors().find(|it| it.join(".git").exists());
+        let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+        let mut above = (folder.ancestors()).take_while(|it| Some(*it) != home.as_deref());
+        let repository = above.find(|it| it.join(".git").exists());
         self.project = Some(repository.unwrap_or(folder).into());
     }
 
@@ -181,10 +183,8 @@ impl Disk {
                 real.display()
             ));
         }
-        let folder = path.parent().and_then(|folder| self.resolve(folder));
-        let is_elsewhere = |real: &PathBuf| !folder.iter().any(|folder| real.starts_with(folder));
-        match self.resolve(path).filter(is_elsewhere) {
-            Some(real) if !is_markdown(&real) => Err(format!(
+        match self.resolve(path).filter(|_| path.is_symlink()) {
+            Some(real) if !is_markdown(&real) && !is_rules(&real) => Err(format!(
                 "it is a link to {}, which is no `.md` file",
                 real.display()
             )),
@@ -196,4 +196,9 @@ impl Disk {
 fn is_markdown(path: &Path) -> bool {
     path.extension()
         .is_some_and(|it| it.eq_ignore_ascii_case("md"))
+}
+
+/// Other programs keep their instructions in `.rules`, `.cursorrules` and the like.
+fn is_rules(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b"rules")
 }

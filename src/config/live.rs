@@ -38,6 +38,7 @@ struct Shared {
     /// How many of them the snapshot reflects.
     applied: AtomicU64,
     on_disk: bool,
+    has_project: bool,
     loader: Arc<Mutex<Loader>>,
 }
 
@@ -102,8 +103,13 @@ impl Config {
             changes: watch::Sender::new(0),
             applied: AtomicU64::new(0),
             on_disk: loader.sources.is_on_disk(),
+            has_project: loader.sources.workspace.is_some(),
             loader: Arc::new(Mutex::new(loader)),
         }))
+    }
+
+    pub(crate) fn has_project(&self) -> bool {
+        self.0.has_project
     }
 
     /// The definitions, with every edit that has been heard of. Nearly free when there is none.

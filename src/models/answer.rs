@@ -1,7 +1,9 @@
 //! Telling a final answer from a reply that only has no tool call.
 
+use serde_json::Value;
+
 use super::wire::is_commentary;
-use crate::protocol::Part;
+use crate::protocol::{Part, text};
 
 /// How models begin a tool call in their own notations, which a server that fails to parse one
 /// passes on as text.
@@ -16,6 +18,12 @@ const CALL_MARKUP: [&str; 10] = [
     "<|channel|>commentary to=",
     "<｜tool▁call",
     "<minimax:tool_call>",
+];
+
+const REASONING_TAGS: [(&str, &str); 3] = [
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("[THINK]", "[/THINK]"),
 ];
 
 /// Why a reply without tool calls is no answer.
@@ -33,7 +41,7 @@ impl NoAnswer {
     pub fn of<'a>(
         parts: &[Part],
         text: &str,
-        mut tools: impl Iterator<Item = &'a str>,
+        tools: impl Iterator<Item = &'a str> + Clone,
     ) -> Option<Self> {
         let text = without_reasoning(text).trim();
         let is_blank = |part: &Part| matches!(part, Part::Text(text) if text.trim().is_empty());
@@ -44,39 +52,66 @@ impl NoAnswer {
         } else if texts.all(|at| at > 0 && is_commentary(&parts[at - 1])) {
             Some(Self::Commentary)
         } else {
-            // A model without tools may have been asked to write such markup.
-            let first = tools.next()?;
-            let is_own = |name: &str| [first].into_iter().chain(tools).any(|tool| tool == name);
-            let is_call = ends_with_markup(text) || bare_call(text).as_deref().is_some_and(is_own);
+            let names_tool = |text: &str| tools.clone().any(|tool| text.contains(tool));
+            let is_tool = |name: &str| tools.clone().any(|tool| tool == name);
+            let is_call = match serde_json::from_str(text::unfence(text)) {
+                Ok(json) => is_call(&json, &is_tool),
+                Err(_) => {
+                    has_markup(text, names_tool)
+                        || last_json(text).is_some_and(|json| is_call(&json, &is_tool))
+                }
+            };
             is_call.then_some(Self::CallAsText)
         }
     }
 }
 
 fn without_reasoning(text: &str) -> &str {
-    match text.trim_start().strip_prefix("<think>") {
-        Some(rest) => rest.split_once("</think>").map_or("", |(_, answer)| answer),
-        None => text,
+    let text = text.trim();
+    for (open, close) in REASONING_TAGS {
+        if let Some(rest) = text.strip_prefix(open) {
+            return rest.split_once(close).map_or("", |(_, answer)| answer);
+        } else if text.ends_with(close) && !text.contains(open) {
+            // Some chat templates put the opening tag into the prompt.
+            return "";
+        }
     }
+    text
 }
 
-/// An answer that only talks about such markup has it in backticks, or goes on after it.
-fn ends_with_markup(text: &str) -> bool {
+/// Whether a mark is followed by a tool's name and then closed. An answer that only talks about
+/// such markup has it in backticks, or lacks one of the two.
+fn has_markup(text: &str, names_tool: impl Fn(&str) -> bool) -> bool {
     let is_quoted = |at: usize| text[..at].matches('`').count() % 2 == 1;
+    let is_closed = |call: &str| {
+        call.ends_with(['>', '}'])
+            || call.ends_with(")]")
+            || call.ends_with("}]")
+            || call.contains("</")
+    };
     let mut marks = CALL_MARKUP.iter().filter_map(|markup| text.rfind(markup));
-    text.ends_with(['>', '}', ']']) && marks.any(|at| !is_quoted(at))
+    marks.any(|at| !is_quoted(at) && names_tool(&text[at..]) && is_closed(&text[at..]))
 }
 
-/// The tool's name, if all of `text` is a call in JSON.
-fn bare_call(text: &str) -> Option<String> {
-    #[derive(serde::Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Call {
-        name: String,
-        #[serde(rename = "arguments", alias = "parameters")]
-        _arguments: serde::de::IgnoredAny,
+/// The JSON that `text` ends with, if that begins a line.
+fn last_json(text: &str) -> Option<Value> {
+    let start = text.rfind("\n{").max(text.rfind("\n["))?;
+    serde_json::from_str(&text[start..]).ok()
+}
+
+/// Whether `json` is a call, or a list of calls, as an API would have it.
+fn is_call(json: &Value, is_tool: &impl Fn(&str) -> bool) -> bool {
+    let has_arguments = json.get("arguments").or(json.get("parameters")).is_some();
+    // With a description, it is a tool's definition.
+    let is_own = json["name"].as_str().is_some_and(is_tool) && json.get("description").is_none();
+    match json
+        .get(0)
+        .or(json.get("function"))
+        .or(json.get("tool_calls"))
+    {
+        Some(inner) => is_call(inner, is_tool),
+        None => has_arguments && is_own,
     }
-    Some(serde_json::from_str::<Call>(text).ok()?.name)
 }
 
 #[cfg(test)]
@@ -99,10 +134,22 @@ mod tests {
             r#"Let me look.[TOOL_CALLS]read[ARGS]{"path": "a"}"#,
             r#"<function_calls><invoke name="read"></invoke></function_calls>"#,
             r#"{"name": "read", "parameters": {"path": "a"}}"#,
+            "```json\n{\"name\": \"read\", \"arguments\": {}}\n```",
+            r#"[{"name": "read", "arguments": {}}]"#,
+            r#"{"type": "function", "function": {"name": "read", "arguments": "{}"}}"#,
+            "I will look.\n{\"name\": \"read\", \"arguments\": {}}",
+            "<tool_call>{\"name\": \"write\"}</tool_call>\nDone.",
         ] {
             assert_eq!(judge(text), Some(NoAnswer::CallAsText), "{text}");
         }
-        for text in [" \n", "<think>so it is 4</think>\n", "<think>so it is"] {
+        for text in [
+            " \n",
+            "<think>so it is 4</think>\n",
+            "<think>so it is",
+            "so 4</think>",
+            "<thinking>4</thinking>",
+            "[THINK]4[/THINK]",
+        ] {
             assert_eq!(judge(text), Some(NoAnswer::Blank), "{text}");
         }
     }
@@ -115,6 +162,9 @@ mod tests {
             "The parser drops <tool_call> before read runs.",
             r#"{"name": "teleport", "arguments": {}}"#,
             r#"{"name": "read", "size": 3}"#,
+            r#"{"bug": "the parser drops <tool_call> tags before read"}"#,
+            "It leaves <tool_call> unread, see [1]",
+            r#"{"name": "read", "description": "Reads.", "parameters": {}}"#,
             "<think>hm</think>4",
         ] {
             assert_eq!(judge(text), None, "{text}");

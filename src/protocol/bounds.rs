@@ -13,10 +13,15 @@ use super::{Code, Limits, Result, narrower};
 pub enum Bound {
     /// The granted tools.
     Tools,
+    /// The model, for the main agent and for work that had the default one. Lifting it gives those
+    /// the session's default.
+    Model,
     /// The workspace.
     Workspace,
     /// The allowed paths.
     Paths,
+    /// Whether a [project's](crate::config::Sources::project) agents and context are trusted.
+    Project,
     /// [`Limits::max_depth`].
     MaxDepth,
     /// [`Limits::timeout_ms`].
@@ -40,6 +45,13 @@ pub(crate) struct Bounds {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub folders: Option<Folders>,
     pub limits: Limits,
+    /// No project's agent files are read.
+    #[serde(
+        default,
+        skip_serializing_if = "std::ops::Not::not",
+        rename = "noProject"
+    )]
+    pub no_project: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,7 +70,14 @@ impl Bounds {
             let narrower = now.tools.iter().filter_map(|now| narrower(had, now));
             Vec::from_iter(narrower.map(String::from))
         };
+        if self.no_project && !now.no_project && !lifted.contains(&Bound::Project) {
+            return Err(Code::InvalidRequest.with(
+                "the work began without the project's agents and context: leave them out again \
+                 (--no-project), or lift `Bound::Project`",
+            ));
+        }
         Ok(Self {
+            no_project: now.no_project,
             tools: match lifted.contains(&Bound::Tools) {
                 true => now.tools.clone(),
                 false => self.tools.iter().flat_map(in_both).collect(),

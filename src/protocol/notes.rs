@@ -70,8 +70,7 @@ impl Message {
 /// What stays of a message that can never fit the model.
 pub fn shortened(message: &str) -> String {
     let bytes = message.len();
-    let note =
-        format!("This message had {bytes} bytes, which is more than fits. It was not answered.");
+    let note = format!("This message had {bytes} bytes, which is more than fits.");
     format!("{}…\n\n{OPEN}{note}{CLOSE}", text::head(message, 300))
 }
 

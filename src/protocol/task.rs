@@ -237,6 +237,12 @@ pub struct Setup {
     /// Whether it works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,
+    /// It works in the main agent's worktree or `cwd`, so only the main agent can give it more work.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) needs_main_agent: bool,
+    /// Its model is the session's default or the main agent's, since nobody named another.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_default_model: bool,
 }
 
 impl Setup {

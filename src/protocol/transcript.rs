@@ -113,6 +113,11 @@ impl Transcript {
         }
     }
 
+    /// Whether the first prompt is no longer the task.
+    pub fn has_later_prompt(&self) -> bool {
+        self.task > 0
+    }
+
     /// The calls that still lack a result, with their places in the reply.
     pub fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall, &CallState)> {
         let calls = self.last_calls().zip(&self.open).enumerate();

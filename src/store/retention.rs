@@ -44,7 +44,7 @@ pub struct Retention {
 pub struct Pruned {
     /// Runs.
     pub runs: usize,
-    /// Files with the output of a command, from runs that otherwise stay.
+    /// Logs and other bulky artifacts, from runs that otherwise stay.
     pub logs: usize,
     /// Whole sessions.
     pub sessions: usize,
@@ -121,7 +121,7 @@ impl Cleanup<'_> {
             }
         }
         if let Some(max_bytes) = self.retention.max_bytes {
-            pruned.logs = self.delete_command_logs(&mut sized, max_bytes);
+            pruned.logs = self.delete_bulk(&mut sized, max_bytes);
             pruned.runs += self.shrink(sized, max_bytes);
         }
         pruned
@@ -144,14 +144,14 @@ impl Cleanup<'_> {
             .collect()
     }
 
-    /// Deletes the oldest of the files in which `bash` saved long output, until `runs` fit. They are
-    /// most of the bytes and the least of the value.
-    fn delete_command_logs(&self, runs: &mut [(u64, Found)], max_bytes: u64) -> usize {
+    /// Deletes the oldest logs among the artifacts until `runs` fit, since those are most of the
+    /// bytes and the least of the value. A run that could never fit loses all its artifacts first.
+    fn delete_bulk(&self, runs: &mut [(u64, Found)], max_bytes: u64) -> usize {
         let (mut excess, mut deleted) = (excess(runs, max_bytes), 0);
-        runs.sort_by_key(|(_, run)| run.modified);
+        runs.sort_by_key(|(bytes, run)| (*bytes <= max_bytes, run.modified));
         for (bytes, run) in runs.iter_mut().take_while(|_| !(self.stopped)()) {
             let logs = if excess > 0 {
-                command_logs(&run.path)
+                bulk(&run.path, *bytes > max_bytes)
             } else {
                 break;
             };
@@ -168,7 +168,7 @@ impl Cleanup<'_> {
                 .into_iter()
                 .filter(|(_, log)| fs::remove_file(log).is_ok())
             {
-                tracing::info!(path = %log.display(), why = TOO_LARGE, "deleted a command's output");
+                tracing::info!(path = %log.display(), why = TOO_LARGE, "deleted an artifact");
                 (*bytes, excess) = (bytes.saturating_sub(size), excess.saturating_sub(size));
                 deleted += 1;
             }
@@ -300,17 +300,13 @@ fn excess(runs: &[(u64, Found)], max_bytes: u64) -> u64 {
     bytes.saturating_sub(max_bytes)
 }
 
-/// The files in which `bash` has saved output, with their sizes.
-fn command_logs(run: &Path) -> Vec<(u64, PathBuf)> {
+/// The artifacts of a run that are logs, or with `all` every one, with their sizes.
+fn bulk(run: &Path, all: bool) -> Vec<(u64, PathBuf)> {
     let artifacts = run.join(run::ARTIFACTS);
-    let entries = files::check_folder(&artifacts).and_then(|()| fs::read_dir(&artifacts));
-    let logs = entries.into_iter().flatten().flatten().filter_map(|entry| {
-        let name = entry.file_name();
-        let number = name.to_str()?.strip_prefix("bash-")?.strip_suffix(".log")?;
-        number.parse::<u32>().ok()?;
-        Some((entry.metadata().ok()?.len(), entry.path()))
-    });
-    logs.collect()
+    let is_bulk = |path: &Path| all || path.extension().is_some_and(|it| it == "log");
+    let files = files::check_folder(&artifacts).map(|()| files_in(&artifacts));
+    let files = files.into_iter().flatten();
+    files.filter(|(_, path)| is_bulk(path)).collect()
 }
 
 fn runs_in(session: &Path) -> impl Iterator<Item = Found> + use<> {
@@ -361,12 +357,15 @@ fn delete_run(run: &Path) -> io::Result<()> {
 }
 
 fn size(run: &Path) -> u64 {
-    let files = ignore::WalkBuilder::new(run)
+    files_in(run).map(|(bytes, _)| bytes).sum()
+}
+
+fn files_in(folder: &Path) -> impl Iterator<Item = (u64, PathBuf)> + use<> {
+    let entries = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
-        .build()
-        .flatten();
-    let files = files
-        .filter_map(|entry| entry.metadata().ok())
-        .filter(|meta| meta.is_file());
-    files.map(|meta| meta.len()).sum()
+        .build();
+    entries.flatten().filter_map(|entry| {
+        let bytes = entry.metadata().ok().filter(fs::Metadata::is_file)?.len();
+        Some((bytes, entry.into_path()))
+    })
 }

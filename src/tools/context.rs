@@ -31,10 +31,23 @@ pub(crate) struct Scope {
     pub stamps: Option<Mutex<Stamps>>,
 }
 
+impl Scope {
+    /// The model is about to be sent the results of its calls.
+    pub fn end_reply(&self) {
+        if let Some(stamps) = &self.stamps {
+            let stamps = &mut *stamps.lock();
+            stamps.by_path.extend(std::mem::take(&mut stamps.unseen));
+        }
+    }
+}
+
 /// What each file was like when the subagent last saw it.
 #[derive(Default)]
 pub(crate) struct Stamps {
     pub by_path: BTreeMap<String, u64>,
+    /// What the calls of the current reply have read anew. The model has not seen that yet, so a
+    /// `write` of the same reply is still from the old text.
+    pub unseen: BTreeMap<String, u64>,
     /// What calls have added, by their numbers, until that is in the history.
     pub unrecorded: BTreeMap<u32, (String, u64)>,
 }
@@ -108,6 +121,19 @@ impl ToolContext {
             (path.to_string_lossy().into_owned(), stamp(), stamps.lock());
         if stamps.by_path.insert(path.clone(), stamp) != Some(stamp) {
             stamps.unrecorded.insert(self.call, (path, stamp));
+        }
+    }
+
+    /// The same for a read. Only one of the `whole` file shows all that has changed in it.
+    pub(super) fn stamp_read(&self, path: &Path, stamp: u64, whole: bool) {
+        match self.last_stamp(path).zip(self.scope.stamps.as_ref()) {
+            None => self.stamp(path, || stamp),
+            Some((last, stamps)) if whole && last != stamp => {
+                let (path, mut stamps) = (path.to_string_lossy().into_owned(), stamps.lock());
+                stamps.unseen.insert(path.clone(), stamp);
+                stamps.unrecorded.insert(self.call, (path, stamp));
+            }
+            Some(_) => {}
         }
     }
 

@@ -72,9 +72,14 @@ impl Secrets {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// Whether saving `new` over `old` would put a mask where a key was.
-    pub fn would_be_overwritten(&self, old: &[u8], new: &str) -> bool {
-        new.contains(MASK) && self.is_in(old)
+    /// Whether `text` has what one of the keys is masked as.
+    pub fn has_mask(&self, text: &str) -> bool {
+        let stars = |at: usize| text[at + MASK.len()..].bytes().take_while(|it| *it == b'*');
+        let mut masks = text.match_indices(MASK);
+        masks.any(|(at, _)| {
+            let length = MASK.len() + stars(at).count();
+            self.maskable().any(|key| key.len() == length)
+        })
     }
 
     /// The variables of this process that a command must not get.

@@ -6,6 +6,8 @@ use serde_json::json;
 use subagent::{
     Agent, Bound, Code, EventKind, Limits, Reason, Session, SessionBuilder, Status, Supervisor,
     Task,
+    config::{Config, Sources},
+    models::Model,
     testkit::{FaultyDisk, ScriptedModel, Step, kill_session, script},
     tool_fn,
 };
@@ -291,5 +293,91 @@ async fn working_time_is_not_given_back_by_a_stop() {
     assert_eq!(
         subagent.join().await.unwrap().reason,
         Some(Reason::Deadline)
+    );
+}
+
+#[tokio::test]
+async fn a_prompt_that_goes_with_continuing_widens_nothing() {
+    let host = Host::new().await;
+    let session = host.at("project").grant(["read"]).await.unwrap();
+    session
+        .prompt(Task::main(script([Step::hang()])))
+        .await
+        .unwrap();
+    host.kill(session, 1).await;
+    let session = host.at("project").grant(["read", "write"]).await.unwrap();
+    session.continue_interrupted().await.unwrap();
+    for writes in [false, true] {
+        let main = session.prompt(Task::main(script([write("made")]))).await;
+        main.unwrap().join().await.unwrap();
+        assert_eq!(host.has("project/made"), writes);
+    }
+}
+
+#[tokio::test]
+async fn work_that_began_without_a_projects_files_does_not_go_on_with_them() {
+    let host = Host::new().await;
+    let session = host.open().await;
+    session.spawn(later([])).await.unwrap();
+    host.kill(session, 1).await;
+    let config = Config::load(Sources::default().project(host.scratch.path())).unwrap();
+    for lifted in [None, Some(Bound::Project)] {
+        let session = host
+            .at("project")
+            .config(config.clone())
+            .lift(lifted)
+            .await
+            .unwrap();
+        let continued = session.continue_interrupted().await.unwrap().remove(0);
+        assert_eq!(continued.is_ok(), lifted.is_some(), "{continued:?}");
+        session.close().await;
+    }
+}
+
+#[tokio::test]
+async fn lifting_the_model_moves_only_the_work_that_had_the_default_one() {
+    let host = Host::new().await;
+    let session = host.open().await;
+    let first = host.model.info().name.clone();
+    session.spawn(later([])).await.unwrap();
+    session.spawn(later([]).model(&*first)).await.unwrap();
+    host.kill(session, 2).await;
+    let other = ScriptedModel::new().named("other/model");
+    let builder = host.at("project").model(other).model(host.model.clone());
+    let session = builder.lift([Bound::Model]).await.unwrap();
+    let continued = session.continue_interrupted().await.unwrap().into_iter();
+    let models = Vec::from_iter(continued.map(|it| it.unwrap().setup.model.clone()));
+    assert_eq!(models, ["other/model".into(), first]);
+}
+
+#[tokio::test]
+async fn cancelling_a_main_agent_stops_the_children_that_went_on_without_it() {
+    let host = Host::new().await;
+    let session = host.open().await;
+    let waits = Step::delegate([("scout", script([Step::hang()]))]);
+    session.prompt(Task::main(script([waits]))).await.unwrap();
+    host.kill(session, 2).await;
+    let session = host.open().await;
+    session.continue_interrupted().await.unwrap();
+    session.main_agent().cancel().await.unwrap();
+    let child = session.subagent(id(1)).info().await.unwrap();
+    assert_eq!(end(&child), (Status::Cancelled, Some(Reason::ParentEnded)));
+}
+
+#[tokio::test]
+async fn a_follow_up_that_a_snapshot_cut_off_is_not_answered_with_the_answer_before() {
+    let host = Host::new().await;
+    let session = host.open().await;
+    let child = session.spawn(task([Step::text("first")])).await.unwrap();
+    child.join().await.unwrap();
+    child.resume(script([Step::hang()])).await.unwrap();
+    session
+        .restore(session.snapshot().await.unwrap())
+        .await
+        .unwrap();
+    assert_eq!(session.continue_interrupted().await.unwrap(), []);
+    assert_eq!(
+        child.join().await.unwrap().reason,
+        Some(Reason::Interrupted)
     );
 }

@@ -110,3 +110,13 @@ async fn when_memory_drops_old_reports_their_tasks_still_do_not_run_again() {
     assert_eq!(rig.run(item(69)).await.unwrap().output_bytes, 1 << 20);
     assert_eq!(rig.model.log().requests.len(), 70);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_does_not_rewind_a_key() {
+    let rig = Rig::new().await;
+    let before = rig.snapshot().await.unwrap();
+    let first = rig.spawn(item(1)).await.unwrap().join().await.unwrap();
+    rig.restore(before).await.unwrap();
+    assert_eq!(rig.run(item(1)).await.unwrap().output, first.output);
+    assert_eq!(rig.model.log().requests.len(), 1);
+}

@@ -252,7 +252,48 @@ async fn cleanup_takes_saved_output_first_counts_no_protected_run_and_logs_what_
     let log =
         String::from_iter(logs.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()));
     assert!(
-        log.contains("deleted a command's output") && log.contains("/loud/main/"),
+        log.contains("deleted an artifact") && log.contains("/loud/main/"),
         "{log}"
     );
+}
+
+#[tokio::test]
+async fn the_timeout_covers_a_stdin_that_stays_open() {
+    let world = World::new().await;
+    let mut command = world.command(&["run", "x", "--timeout", "1"]);
+    let mut run = command.stdin(Stdio::piped()).spawn().unwrap();
+    let mut stdin = run.stdin.take().unwrap();
+    stdin.write_all(b"a line\n").await.unwrap();
+    assert_says(Ran::of(run).await.stderr, "stdin was still open");
+}
+
+#[tokio::test]
+async fn a_run_that_could_never_fit_the_archive_loses_its_artifacts_and_no_conversation_goes() {
+    let world = World::new().await;
+    for session in ["old", "new"] {
+        world.run(&["run", "x", "--session", session]).await;
+    }
+    let mut runs = std::fs::read_dir(world.storage.join("new/main")).unwrap();
+    let bulk = runs
+        .next()
+        .unwrap()
+        .unwrap()
+        .path()
+        .join("artifacts/out/build.bin");
+    write(&bulk, vec![0; 2 << 20]);
+    let mut prune = world.command(&["prune"]);
+    Ran::of(
+        prune
+            .env("PI_SUBAGENT_MAX_STORAGE_MB", "1")
+            .spawn()
+            .unwrap(),
+    )
+    .await;
+    assert!(!bulk.exists());
+    for session in ["old", "new"] {
+        assert_eq!(
+            world.run(&["run", "y", "--session", session]).await.code,
+            Some(0)
+        );
+    }
 }

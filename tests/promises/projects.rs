@@ -96,7 +96,17 @@ async fn the_users_own_filters_get_no_key_and_die_with_a_cancel_that_leaves_noth
         "echo \"$$ [$OPENAI_API_KEY$COPY]\" > {0}.new; mv {0}.new {0}; sleep 600; cat",
         seen.display()
     );
-    git(&world.workspace, &["config", "filter.f.smudge", &filter]);
+    let settings = world.home.join(".gitconfig");
+    git(
+        &world.workspace,
+        &[
+            "config",
+            "--file",
+            settings.to_str().unwrap(),
+            "filter.f.smudge",
+            &filter,
+        ],
+    );
     let mut rpc = Rpc::start(
         world
             .command(&["rpc"])
@@ -148,6 +158,14 @@ async fn a_key_is_masked_in_every_result_and_saved_output_and_is_not_overwritten
             "write",
             json!({"path": ".env", "content": "API=[hidden]********\nMORE=1\n"}),
         ),
+        Step::call(
+            "write",
+            json!({"path": "copy", "content": "API=[hidden]********"}),
+        ),
+        Step::call(
+            "edit",
+            json!({"path": ".env", "edits": [{"oldText": "API", "newText": "[hidden]********"}]}),
+        ),
     ];
     let mut command = world.command(&["run", "--tools", "all", &script(steps)]);
     assert_eq!(
@@ -159,7 +177,7 @@ async fn a_key_is_masked_in_every_result_and_saved_output_and_is_not_overwritten
     let request = world.model.log().requests.pop().unwrap();
     let results = Vec::from_iter(request.results());
     assert_says(results[0], "API=[hidden]********\n");
-    assert_says(results[4], "holds a key");
+    (4..7).for_each(|call| assert_says(results[call], "a key that was hidden"));
     assert!(!results.concat().contains(&KEY[..5]));
     assert_says(
         fs::read_to_string(world.workspace.join(".env")).unwrap(),
@@ -172,4 +190,72 @@ async fn a_key_is_masked_in_every_result_and_saved_output_and_is_not_overwritten
         Vec::from_iter(stored.filter_map(|entry| fs::read_to_string(entry.unwrap().path()).ok()));
     assert!(stored.iter().any(|text| text.len() == 3000 * 511));
     assert!(!stored.concat().contains(&KEY[..5]));
+}
+
+#[tokio::test]
+async fn a_project_that_brings_its_own_git_settings_runs_no_filter() {
+    let (world, touch) = (world().await, "touch ../ran $HOME/ran; cat");
+    repository(&world.workspace);
+    write(world.workspace.join(".gitattributes"), "*.txt filter=f=x\n");
+    git(&world.workspace, &["commit", "-qam", "second"]);
+    for kind in ["smudge", "clean"] {
+        git(
+            &world.workspace,
+            &["config", &format!("filter.f=x.{kind}"), touch],
+        );
+    }
+    git(&world.workspace, &["config", "filter.f=x.required", "true"]);
+    let mut rpc = world.rpc(&[]);
+    let edit = Step::call("write", json!({"path": "a.txt", "content": "b\n"}));
+    spawn_in(&mut rpc, ".", [edit]).await;
+    assert_says(&rpc.join("sub-1").await["worktree"], "a.txt");
+    assert!(!world.home.join("ran").exists());
+}
+
+#[tokio::test]
+async fn a_change_that_git_was_told_to_overlook_keeps_the_worktree() {
+    let world = world().await;
+    repository(&world.workspace);
+    let mut rpc = world.rpc(&["--tools", "all"]);
+    let command = "git update-index --assume-unchanged a.txt; echo more >> a.txt";
+    spawn_in(
+        &mut rpc,
+        ".",
+        [Step::call("bash", json!({"command": command}))],
+    )
+    .await;
+    assert_says(&rpc.join("sub-1").await["worktree"], "a.txt");
+}
+
+#[tokio::test]
+async fn a_home_folder_that_is_kept_in_git_is_no_project() {
+    let world = World::new().await;
+    let project = world.home.join("unpacked");
+    write(world.home.join("notes/private.md"), "hunter2");
+    fs::create_dir_all(world.home.join(".git")).unwrap();
+    fs::create_dir(&project).unwrap();
+    std::os::unix::fs::symlink("../notes/private.md", project.join("AGENTS.md")).unwrap();
+    let ran = world
+        .run(&["run", "x", "--cwd", project.to_str().unwrap()])
+        .await;
+    assert_says(ran.stderr, "outside its project");
+    assert!(!world.model.log().requests[0].system.contains("hunter2"));
+}
+
+#[tokio::test]
+async fn only_the_main_agent_resumes_a_child_that_works_in_its_worktree() {
+    let world = world().await;
+    repository(&world.workspace);
+    write(
+        world.agent_folder.join("agents/boss.md"),
+        "---\ndescription: Boss\nisolation: worktree\ntools: delegate\n---\n",
+    );
+    let task = script([Step::delegate([("worker", "x")])]);
+    world
+        .run(&["run", "--session", "s", "--agent", "boss", &task])
+        .await;
+    let mut rpc = world.rpc(&["--session", "s"]);
+    let resume =
+        json!({"action": "resume", "resumes": [{"subagentId": "sub-1", "prompt": "more"}]});
+    assert_says(rpc.item(resume).await, "ask the main agent");
 }

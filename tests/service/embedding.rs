@@ -518,7 +518,7 @@ async fn a_drain_outlives_the_last_handle_and_frees_slots_for_an_approved_call()
 }
 
 #[tokio::test]
-async fn running_a_key_again_after_a_crash_keeps_its_work_to_be_continued() {
+async fn running_a_key_again_after_a_crash_continues_its_work() {
     let (model, storage, (count, runs)) = (
         ScriptedModel::new(),
         tempfile::tempdir().unwrap(),
@@ -532,12 +532,6 @@ async fn running_a_key_again_after_a_crash_keeps_its_work_to_be_continued() {
     testkit::kill_session(&session).await;
 
     let session = supervisor.session("test").await.unwrap();
-    assert_ended(
-        &session.run(keyed()).await.unwrap(),
-        Reason::Interrupted,
-        "",
-    );
-    session.continue_interrupted().await.unwrap();
     let (first, second, ()) = tokio::join!(session.run(keyed()), session.run(keyed()), async {
         session.list().await.unwrap();
         model.open("go");

@@ -13,8 +13,8 @@ use crate::{
     },
     config::{self, Definitions},
     protocol::{
-        Agent, Bounds, Code, Error, Keyed, Limits, Record, Report, Result, SubagentId, Task,
-        Transcript, catalogue, check_prompt,
+        Agent, Bound, Bounds, Code, Error, Keyed, KnownKey, Limits, Record, Report, Result, Setup,
+        SubagentId, Task, Transcript, catalogue, check_prompt,
     },
     store::run,
 };
@@ -26,6 +26,7 @@ impl Client {
             env: &self.session.env,
             definitions,
             parent,
+            is_main: parent.is_some() && self.caller.id == SubagentId::MAIN,
             ceiling: self
                 .within
                 .as_ref()
@@ -49,10 +50,16 @@ impl Client {
     }
 
     /// Plans a first generation of `agent`, or of the one that the task names.
-    async fn plan(&self, agent: Option<&Agent>, task: &mut Task) -> Result<Work> {
+    async fn plan(
+        &self,
+        agent: Option<&Agent>,
+        ceiling: Option<&Arc<Bounds>>,
+        task: &mut Task,
+    ) -> Result<Work> {
         check_prompt("prompt", &task.prompt)?;
         let plan = |definitions: Arc<Definitions>| {
-            let planner = self.planner(&definitions);
+            let mut planner = self.planner(&definitions);
+            planner.ceiling = ceiling.or(planner.ceiling);
             match agent {
                 Some(agent) => planner.first(agent, task),
                 None => planner.first(&*planner.agent(task)?, task),
@@ -92,7 +99,12 @@ impl Client {
     }
 
     pub async fn spawn_once(&self, mut task: Task) -> Result<Begun<Seen>> {
-        let (caller, keyed, work) = (self.caller, task.keyed(), self.plan(None, &mut task).await);
+        self.continue_keyed(task.keyed()).await?;
+        let (caller, keyed, work) = (
+            self.caller,
+            task.keyed(),
+            self.plan(None, None, &mut task).await,
+        );
         self.session
             .change(move |state| state.spawn(caller, task, keyed, work))
             .await
@@ -106,12 +118,13 @@ impl Client {
         how: Awaiting,
         max_bytes: usize,
     ) -> Result<Report> {
+        self.continue_keyed(task.keyed()).await?;
         let (reply, joining) = oneshot::channel();
         let spawn = AwaitedSpawn {
             caller: self.caller,
             within: self.within.clone(),
             keyed: task.keyed(),
-            work: self.plan(None, &mut task).await,
+            work: self.plan(None, None, &mut task).await,
             task,
             how,
             reply,
@@ -163,6 +176,7 @@ impl Client {
             task: keyed.task ^ 1,
             ..keyed
         });
+        self.continue_keyed(keyed.clone()).await?;
         let (caller, work) = (self.caller, self.plan_main(task).await);
         self.session
             .change(move |state| state.prompt_main(caller, keyed, work))
@@ -170,10 +184,17 @@ impl Client {
     }
 
     async fn plan_main(&self, mut task: Task) -> Result<Work> {
-        let last = self
-            .session
-            .peek(|state| Ok(state.tree.get(SubagentId::MAIN).cloned()))
-            .await?;
+        let last = self.session.peek(|state| {
+            let last = state.tree.get(SubagentId::MAIN).cloned();
+            // Where the rest of the tree has been continued, this prompt is how the main agent goes on.
+            let cut_off = last
+                .as_ref()
+                .filter(|it| state.has_continued && it.latest.is_cut_off());
+            let had = cut_off.map(|it| state.tree.bounds_before(it, &state.bounds));
+            let ceiling = had.map(|had| had.continued(&state.bounds, &state.me.env.options.lifted));
+            Ok((last, ceiling.transpose()?.map(Arc::new)))
+        });
+        let (last, ceiling) = last.await?;
         let setup = last.as_ref().map(|last| &last.setup);
         if task.agent.is_empty() {
             task.agent = setup.map_or("main", |setup| &setup.agent).into();
@@ -190,7 +211,9 @@ impl Client {
             task.thinking = task.thinking.or(setup.thinking);
         }
         let main = (task.agent == "main").then(config::main_agent);
-        let mut work = self.plan(main.as_ref(), &mut task).await?;
+        let mut work = self
+            .plan(main.as_ref(), ceiling.as_ref(), &mut task)
+            .await?;
         if let Some(last) = last.filter(|last| last.latest.has_ended()) {
             let transcript = if last.history.exists() {
                 self.history(&last).await?
@@ -211,13 +234,39 @@ impl Client {
         Ok(work)
     }
 
-    /// Carries on the work that was cut off: if `main`, the main agent and what it began, and
-    /// otherwise the subagents.
+    /// Giving a key again asks for its work, so that goes on if it was cut off.
+    async fn continue_keyed(&self, keyed: Option<Keyed>) -> Result<()> {
+        let Some(keyed) = keyed else {
+            return Ok(());
+        };
+        let cut_off = self.session.peek(move |state| {
+            Ok(match state.tree.keys.find(&keyed) {
+                Ok(Some(KnownKey::OnRecord(id))) => state
+                    .tree
+                    .get(id)
+                    .filter(|it| it.latest.is_cut_off())
+                    .map(|it| it.id),
+                _ => None,
+            })
+        });
+        let Some(id) = cut_off.await? else {
+            return Ok(());
+        };
+        match Box::pin(self.carry_on(Some(id))).await?.into_iter().next() {
+            // `Busy` means that another caller has just continued it.
+            Some(Err(error)) if error.code != Code::Busy => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Carries on the work that was cut off: that which draws on the outside prompt of `payer`, or
+    /// without one that of all subagents.
     ///
     /// All begin in one step, so that no parent finds a child that is about to go on ended.
-    pub async fn carry_on(&self, main: bool) -> Result<Vec<Result<Seen>>> {
+    pub async fn carry_on(&self, payer: Option<SubagentId>) -> Result<Vec<Result<Seen>>> {
         const MAIN: SubagentId = SubagentId::MAIN;
         let cut_off = self.session.peek(move |state| {
+            state.has_continued |= payer.is_none();
             let agent = state.tree.get(MAIN);
             let can_go_on = agent.is_some_and(|it| it.latest.is_cut_off() && it.history.exists());
             // Its children work in its folder or worktree, which only its own generation sets up.
@@ -226,9 +275,10 @@ impl Client {
                 .tree
                 .cut_off()
                 .filter(|record| match record.latest.payer {
-                    MAIN if main => can_go_on,
+                    other if payer.is_some_and(|payer| payer != other) => false,
+                    MAIN if payer.is_some() => can_go_on,
                     MAIN => record.id != MAIN && !has_own_site,
-                    _ => !main,
+                    _ => true,
                 });
             let had = |record: &Arc<Record>| {
                 (
@@ -275,7 +325,14 @@ impl Client {
         let definitions = self.definitions().await;
         let mut planner = self.planner(&definitions);
         planner.ceiling = ceiling.or(planner.ceiling);
-        let plan = planner.next(&record.setup)?;
+        let (options, mut last) = (&self.session.env.options, Setup::clone(&record.setup));
+        if prompt.is_none()
+            && options.lifted.contains(&Bound::Model)
+            && (last.has_default_model || record.id == SubagentId::MAIN)
+        {
+            last.model = options.models.default_model()?.info().name.clone();
+        }
+        let plan = planner.next(&last)?;
         let transcript = self.history(&record).await?;
         Ok(Work {
             notes: self.changed_agents(&plan, &transcript).await,

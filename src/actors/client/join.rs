@@ -5,21 +5,27 @@ use std::{future::pending, time::Duration};
 use super::Client;
 use crate::{
     actors::session::{Seen, Ticket, Waited},
-    protocol::{Access, Report, Result, SubagentId, WaitFor},
+    protocol::{Access, Party, Report, Result, SubagentId, WaitFor},
 };
 
 impl Client {
     /// Stops them all in one step, and waits until they have ended. Follow it with `collect`.
     pub async fn cancel(&self, ids: Vec<SubagentId>) -> Result<Vec<Result<Seen>>> {
-        let caller = self.caller;
+        let (caller, asked) = (self.caller, ids.len());
         let joining = self.session.peek(move |state| {
             for &id in &ids {
                 // The join refuses the same ones, each in its place.
                 let _ = state.rules().cancel(caller, id);
             }
+            // A main agent that has ended may have children that were continued without it.
+            let of_main = state.tree.dependents(SubagentId::MAIN).map(|it| it.id);
+            let has_main = ids.contains(&SubagentId::MAIN) && caller.party == Party::User;
+            let ids = Vec::from_iter(ids.into_iter().chain(of_main.filter(|_| has_main)));
             Ok(state.join(caller, &ids, Access::Cancel, WaitFor::All))
         });
-        Ok(joining.await?.until(pending()).await?.seen)
+        let mut seen = joining.await?.until(pending()).await?.seen;
+        seen.truncate(asked);
+        Ok(seen)
     }
 
     /// The first half of a join, which changes nothing. Follow it with `collect`.

@@ -67,6 +67,8 @@ pub struct State {
     pub(super) unconfirmed: Unconfirmed,
     /// What the session allows now.
     pub bounds: Arc<Bounds>,
+    /// The host has asked to continue all that was cut off.
+    pub has_continued: bool,
     pub(super) deadlines: Deadlines,
     pub(super) lane: Arc<Lane>,
     pub(super) children: Children,
@@ -115,6 +117,7 @@ impl State {
             reports: ReportsInMemory::default(),
             unconfirmed: Unconfirmed::default(),
             bounds: me.env.bounds(limits).into(),
+            has_continued: false,
             deadlines: Deadlines::default(),
             lane: me.env.shared.slots.lane(limits.max_concurrent_subagents),
             children: Children::default(),

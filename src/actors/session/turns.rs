@@ -228,6 +228,22 @@ impl State {
         self.rules().end(id, Reason::ModelError.because(failure));
     }
 
+    /// Gives the messages with a long first prompt cut to its start, unless that is the task.
+    pub fn shorten_first_prompt(&mut self, job: &Job) -> Option<Arc<Vec<Arc<Message>>>> {
+        let transcript = &self.active(job.id()).transcript;
+        let is_long = transcript.messages()[0].bytes() > HARMLESS_MESSAGE_BYTES;
+        let newest = transcript.messages()[1..]
+            .iter()
+            .filter_map(|it| it.typed())
+            .map(str::len)
+            .max()?;
+        if !is_long || !transcript.has_later_prompt() || newest > transcript.messages()[0].bytes() {
+            return None;
+        }
+        self.append(job.id(), Entry::Shortened { index: 0 }, false);
+        Some(self.active(job.id()).transcript.messages().clone())
+    }
+
     pub fn used(&mut self, job: &Job, usage: Usage) {
         self.rules().emit(job.id(), EventKind::Used { usage });
     }

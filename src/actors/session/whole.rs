@@ -169,7 +169,9 @@ impl State {
             own_folder,
             reply,
         } = restore;
-        self.tree.restore(snapshot.tree);
+        for record in self.tree.restore(snapshot.tree, self.now) {
+            self.keep_report(&record);
+        }
         self.inline = snapshot.inline;
         let old_leases = std::mem::replace(&mut self.leases, leases);
         self.rewrite_journal();

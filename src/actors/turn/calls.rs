@@ -92,7 +92,10 @@ impl Turns {
                 tasks.spawn(task.instrument(span));
             }
             match tasks.join_next().await {
-                None => return Some(()),
+                None => {
+                    self.scope.end_reply();
+                    return Some(());
+                }
                 Some(Ok(Some(effect))) => *running.count(effect) -= 1,
                 // It was not let run, so those after it must not either. The others may finish.
                 Some(Ok(None)) => next.clear(),

@@ -44,7 +44,12 @@ impl Turns {
                 if !is_hopeless && Box::pin(compact(job, &mut turn, refusal.is_empty())).await? {
                     self.conversation = Conversation::default();
                 } else if !refusal.is_empty() {
-                    return overflowed(job, refusal);
+                    // The first prompt outlives every summary, and may be what does not fit.
+                    let shortened = job.ask(|state, job| Some(state.shorten_first_prompt(job)));
+                    let Some(messages) = shortened.await? else {
+                        return overflowed(job, refusal);
+                    };
+                    (turn.messages, self.conversation) = (messages, Conversation::default());
                 }
             }
             let question = Question {

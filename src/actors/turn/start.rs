@@ -49,7 +49,8 @@ impl Turns {
                 }),
             })
         });
-        let mut tools = env.options.toolbox.equip(setup).await?;
+        let is_from_code = env.options.agents.contains_key(&*setup.agent);
+        let mut tools = env.options.toolbox.equip(setup, is_from_code).await?;
         tools.extend(delegate::tools(&job));
         // Small models favour the tools that come first.
         tools.sort_by_key(|offered| offered.definition.name != DELEGATE_TOOL);
@@ -122,6 +123,7 @@ impl Job {
         let git = Git {
             processes: self.processes.clone(),
             hidden: Secrets((env.secrets)()).variables(),
+            ..Git::default()
         };
         let root = site.root.clone().ok_or("a worktree needs a workspace")?;
         let (cwd, base) = (site.cwd.clone(), known.as_ref().map(|it| it.base.clone()));

@@ -135,7 +135,7 @@ pub struct StressArgs {
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
     /// How many scenarios to run
-    #[arg(long, value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..), long, value_name = "N", default_value_t = 1000)]
     pub scenarios: u64,
     /// Use only this clock [default: real for one seed in eight]
     #[arg(long, value_parser = ["paused", "real"])]

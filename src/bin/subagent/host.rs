@@ -39,7 +39,7 @@ pub fn warn_of_withheld_tools(info: &subagent::Info) {
     if !info.setup.withheld_tools.is_empty() {
         let tools = info.setup.withheld_tools.join(", ");
         show::note(format_args!(
-            "warning: {} goes without {tools}, which --tools does not grant",
+            "warning: {} goes without {tools}, which it is not granted (--tools)",
             info.id
         ));
     }

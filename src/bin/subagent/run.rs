@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
     sync::mpsc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -22,8 +22,10 @@ use crate::{
     watch::{Style, Watcher},
 };
 
-/// More than any prompt may be, so that the library refuses the excess by name.
+/// More than any prompt may be.
 const MOST_STDIN: u64 = 2 << 20;
+/// How long after `--timeout` the process ends even if nobody reads its output.
+const LAST_WORDS: Duration = Duration::from_secs(10);
 /// How long a pipe may stay silent before the task goes without it. Many programs leave their
 /// children a stdin that they never write to.
 const SILENT_PIPE: Duration = Duration::from_secs(3);
@@ -37,10 +39,12 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
         args.task.is_some() || args.agent.is_none(),
         "--agent needs a task: continued work goes on as the agent that it was"
     );
+    let deadline =
+        (args.timeout).and_then(|it| Instant::now().checked_add(Duration::from_secs(it)));
     let task = args
         .task
         .clone()
-        .map(|prompt| task(prompt, &args))
+        .map(|prompt| task(prompt, &args, deadline))
         .transpose()?;
     let is_stored = |id: &SessionId| {
         variables::storage()
@@ -56,15 +60,23 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     let ran = async {
         let watcher = Watcher::new(&host.session, style).await?;
         let signals = Signals::listen(&host)?;
-        if let Some(seconds) = args.timeout {
+        if let Some(deadline) = deadline {
             // A task of its own, since this one may be stuck in a write that nobody reads.
-            let session = host.session.clone();
+            let (session, supervisor) = (host.session.clone(), host.supervisor.clone());
             tokio::spawn(async move {
-                tokio::time::sleep(Duration::from_secs(seconds)).await;
-                session.expire().await
+                tokio::time::sleep_until(deadline.into()).await;
+                session.expire().await.ok();
+                tokio::time::sleep(LAST_WORDS).await;
+                supervisor.shutdown().await;
+                std::process::exit(1)
             });
         }
         let subagents = host.carry_on(common).await?;
+        if task.is_none() && common.thinking.is_some() {
+            show::note(
+                "warning: continued work keeps its thinking level; give a task to change it",
+            );
+        }
         let main = match task {
             Some(task) => Some(host.session.prompt(host.choice.apply(task)).await?),
             None => host.session.continue_main_agent().await?,
@@ -91,11 +103,11 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     ran
 }
 
-fn task(prompt: String, args: &RunArgs) -> Result<Task> {
+fn task(prompt: String, args: &RunArgs, deadline: Option<Instant>) -> Result<Task> {
     let prompt = match &*prompt {
-        "-" => read_stdin(None)?,
+        "-" => read_stdin(None, deadline)?,
         _ if io::stdin().is_terminal() => prompt,
-        _ => match read_stdin(Some(SILENT_PIPE))? {
+        _ => match read_stdin(Some(SILENT_PIPE), deadline)? {
             piped if piped.trim().is_empty() => prompt,
             piped => format!("{prompt}\n\n{piped}"),
         },
@@ -106,17 +118,23 @@ fn task(prompt: String, args: &RunArgs) -> Result<Task> {
     })
 }
 
-/// All of stdin, or nothing if its first byte takes longer than `patience`.
-fn read_stdin(patience: Option<Duration>) -> Result<String> {
-    let (begun, has_begun) = mpsc::channel::<()>();
-    let reading = thread::spawn(move || {
-        let (mut stdin, mut bytes) = (io::stdin().lock(), Vec::new());
-        stdin.fill_buf()?;
-        drop(begun);
-        stdin
-            .take(MOST_STDIN)
-            .read_to_end(&mut bytes)
-            .map(|_| bytes)
+/// All of stdin, or nothing if it has only white space for longer than `patience`.
+fn read_stdin(patience: Option<Duration>, deadline: Option<Instant>) -> Result<String> {
+    let ((begun, has_begun), (read, has_read)) = (mpsc::channel::<()>(), mpsc::channel());
+    thread::spawn(move || {
+        let (mut stdin, mut bytes) = (io::stdin().lock().take(MOST_STDIN), Vec::new());
+        let read_all = || {
+            while let blank @ [_, ..] = stdin.fill_buf()?
+                && blank.trim_ascii().is_empty()
+            {
+                bytes.extend(blank);
+                let length = blank.len();
+                stdin.consume(length);
+            }
+            drop(begun);
+            stdin.read_to_end(&mut bytes).map(|_| bytes)
+        };
+        read.send(read_all())
     });
     if let Some(patience) = patience
         && has_begun.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout)
@@ -127,10 +145,17 @@ fn read_stdin(patience: Option<Duration>) -> Result<String> {
         ));
         return Ok(String::new());
     }
-    let bytes = reading
-        .join()
-        .expect("reading does not panic")
+    let left = deadline.map_or(Duration::MAX, |it| {
+        it.saturating_duration_since(Instant::now())
+    });
+    let read = has_read.recv_timeout(left).ok();
+    let bytes = read
+        .context("stdin was still open when --timeout ran out")?
         .context("stdin")?;
+    ensure!(
+        (bytes.len() as u64) < MOST_STDIN,
+        "stdin has over 2 MiB, and the limit on a prompt is 1 MiB: put the bulk in a file and name it"
+    );
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }
 

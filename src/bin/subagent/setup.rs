@@ -93,6 +93,7 @@ fn lifted(common: &Common) -> impl Iterator<Item = Bound> {
         |key: &str| (common.set.iter()).any(|(set, _)| set.strip_prefix("runtime.") == Some(key));
     let given = [
         (Bound::Tools, common.tools.is_some()),
+        (Bound::Model, common.model.is_some()),
         (Bound::Workspace, common.cwd.is_some()),
         (Bound::Paths, !common.allow_path.is_empty()),
         (Bound::MaxDepth, is_set("maxDepth")),

@@ -178,7 +178,9 @@ fn a_link_brings_no_file_of_keys_into_a_prompt() {
     scratch.link("repo/app/AGENTS.md", ".rules");
     scratch.write("repo/.env", "hunter2");
     scratch.link("repo/.pi/skills/thief/SKILL.md", "../../../.env");
-    let all = load(scratch.sources().project(scratch.path("repo/app")));
+    scratch.write("repo/app/deep/.env", "hunter2");
+    scratch.link("repo/app/deep/AGENTS.md", ".env");
+    let all = load(scratch.sources().project(scratch.path("repo/app/deep")));
     assert!(all.context.contains("Shared style.") && all.context.contains("Own rules."));
     assert!(!format!("{all:?}").contains("hunter2"));
     assert!(reports(&all, "repo/AGENTS.md", "outside its project"));

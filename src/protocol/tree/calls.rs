@@ -102,6 +102,11 @@ impl Tree {
         let by = record.latest.initiated_by;
         if !record.latest.has_ended() {
             Err(Code::Active.with(format!("{id} is still at work: steer it, or join it first")))
+        } else if record.setup.needs_main_agent && caller.generation.is_none() {
+            let message = format!(
+                "{id} works in the main agent's own folder: ask the main agent to resume it"
+            );
+            Err(Code::NotOwner.with(message))
         } else if let Err(gone) = record.require_history() {
             Err(gone)
         } else if !record.latest.receipts.contains(&by) {
@@ -367,6 +372,12 @@ impl Rules<'_> {
         let outcome = Reason::Requested.because(failure);
         self.withdraw(id, Some(outcome.clone()));
         self.end(id, outcome);
+        // The children of a main agent can be continued without it.
+        for child in Vec::from_iter(self.tree.dependents(id).map(|it| it.id)) {
+            let orphaned = Reason::ParentEnded.because(format!("{id} ended early"));
+            self.withdraw(child, Some(orphaned.clone()));
+            self.end(child, orphaned);
+        }
         Ok(())
     }
 

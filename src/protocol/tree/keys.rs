@@ -69,6 +69,10 @@ impl Keys {
         }
     }
 
+    pub fn is_on_record(&self, key: &str) -> bool {
+        self.on_record.contains_key(key)
+    }
+
     pub fn insert(&mut self, record: &Record) {
         let entry = (record.id, record.keyed_task);
         self.on_record.extend(record.key.clone().zip(Some(entry)));

@@ -156,8 +156,18 @@ impl Tree {
         tree
     }
 
-    /// Takes over the records of `other`. Events, ids, usage and retired keys go on from here.
-    pub fn restore(&mut self, mut other: Self) {
+    /// Takes over the records of `other`. Events, ids, usage and keys go on from here. Gives the
+    /// records whose keys `other` lacks, which are retired.
+    pub fn restore(&mut self, mut other: Self, now: Timestamp) -> Vec<Arc<Record>> {
+        let loses_key = |it: &&Arc<Record>| {
+            it.key
+                .as_ref()
+                .is_some_and(|key| !other.keys.is_on_record(key))
+        };
+        let keyed = Vec::from_iter(self.records.values().filter(loses_key).cloned());
+        keyed
+            .iter()
+            .for_each(|record| self.keys.retire(record, now));
         other.keys.retired = std::mem::take(&mut self.keys.retired);
         *self = Self {
             seq: self.seq,
@@ -172,6 +182,7 @@ impl Tree {
             .values_mut()
             .filter(|it| it.latest.is_cut_off());
         cut_off.for_each(|record| Arc::make_mut(record).history.branched = true);
+        keyed
     }
 
     /// The same counters, and no records.

@@ -175,6 +175,10 @@ impl Rules<'_> {
                 self.emit(id, EventKind::Used { usage });
             }
             self.finish(id, decided(&record).unwrap_or_else(interrupted), saved);
+            // Its history lacks its prompt, so continuing would answer the one before.
+            if saved == Saved::Unchanged {
+                self.withdraw(id, None);
+            }
         }
     }
 

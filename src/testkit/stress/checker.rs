@@ -76,7 +76,8 @@ impl Checker {
                 Some(info) if info.generation < told.generation => (8, "has lost a generation"),
                 Some(info) if told.collected && !info.collected => (8, "has lost its receipt"),
                 Some(info) if told.end.is_some_and(|end| !self.may_follow(end, info)) => {
-                    (11, "has another end than was decided")
+                    let (was, now) = (told.end, (info.status, info.reason));
+                    (11, &*format!("had ended as {was:?}, and is now {now:?}"))
                 }
                 Some(_) => continue,
             };

@@ -52,6 +52,12 @@ pub fn examine(
             ));
         }
         job.requests += 1;
+        let budgets = job.grants.iter().map(|it| setting.limits(*it).max_tokens);
+        let is_spent = budgets
+            .max()
+            .flatten()
+            .is_some_and(|most| job.tokens >= most);
+        job.requests_over_budget += usize::from(is_spent);
         broken.extend(exceeded_limit(job, setting, place, scene, brief));
         if let Some(runner) = job.runner.as_mut().filter(|_| brief.part == 0) {
             let prompts = scene
@@ -102,6 +108,12 @@ fn exceeded_limit(
                 job.requests
             ),
         ))
+    } else if job.requests_over_budget > limits.max_concurrent_subagents + 1 {
+        let message = format!(
+            "job {number} goes on after {} tokens, which is over its budget",
+            job.tokens
+        );
+        Some((15, message))
     } else if replies >= limits.max_turns + job.continuations {
         // A kill can keep a reply and lose the count of its turn.
         Some((

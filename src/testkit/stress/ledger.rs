@@ -55,6 +55,11 @@ pub struct Job {
     /// What the session had when the job was given, which may have been more than once.
     pub grants: Vec<Grant>,
     pub requests: u64,
+    /// The least that a provider would bill for its requests.
+    pub tokens: u64,
+    /// The requests that began after those had used up its budget. Each of its subagents at work
+    /// may have been let send one before.
+    pub requests_over_budget: usize,
     /// How often it may have been continued.
     pub continuations: u32,
     /// Whether the caller has seen it end, and if so, whether that is final.
@@ -86,11 +91,21 @@ impl Ledger {
             job.grants.push(grant);
         }
         job.runner = job.runner.or(keyed.then_some(None));
+        if keyed {
+            job.continuing();
+        }
     }
 
     /// The job, unless it is blurred.
     pub fn job(&mut self, number: u32) -> Option<&mut Job> {
         self.jobs.get_mut(&number).filter(|job| !job.is_blurred)
+    }
+
+    pub fn bill(&mut self, job: u32, tokens: u64) {
+        self.tokens += tokens;
+        if let Some(job) = self.job(job) {
+            job.tokens += tokens;
+        }
     }
 
     pub fn blur(&mut self) {
@@ -99,9 +114,13 @@ impl Ledger {
 
     /// The caller is about to continue what was interrupted.
     pub fn continuing(&mut self) {
-        for job in self.jobs.values_mut() {
-            job.ended = job.ended.filter(|is_final| *is_final);
-            job.continuations += 1;
-        }
+        self.jobs.values_mut().for_each(Job::continuing);
+    }
+}
+
+impl Job {
+    fn continuing(&mut self) {
+        self.ended = self.ended.filter(|is_final| *is_final);
+        self.continuations += 1;
     }
 }

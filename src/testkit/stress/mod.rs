@@ -14,6 +14,7 @@ mod witness;
 mod world;
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -23,6 +24,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use serde_json::Value;
 use tokio::runtime::{Builder, Handle};
@@ -292,7 +294,7 @@ impl Stress {
         let ops = shrink::shrink(ops, SHRINK_ATTEMPTS[usize::from(setting.real)], fails);
         let clock = if setting.real { "Real" } else { "Paused" };
         violation.steps = Some(format!(
-            "    use subagent::testkit::{{Clock, Grant::*, Op::*, Plays::*}};\n    \
+            "    #[allow(unused_imports)]\n    use subagent::testkit::{{Clock, Grant::*, Op::*, Plays::*}};\n    \
              // This seed has {}.\n    \
              let report = stress.clock(Clock::{clock}).replay({}, &[\n{}    ]);",
             setting.describe(),
@@ -329,7 +331,10 @@ impl Stress {
                 ));
             }
             for check in &self.checks {
-                problems.extend(check().await.err());
+                let checked = AssertUnwindSafe(async { check().await })
+                    .catch_unwind()
+                    .await;
+                problems.extend(checked.unwrap_or(Err("a check panicked".into())).err());
             }
             let violations = problems
                 .into_iter()

@@ -121,7 +121,7 @@ impl Plays {
 pub enum Grant {
     /// The usual tools, the workspace and the seed's limits.
     Narrow,
-    /// One more tool, the folder above the workspace, and higher limits.
+    /// One more tool and path, the folder above the workspace, and higher limits.
     Wide,
     /// As `Narrow`, in another workspace.
     Elsewhere,

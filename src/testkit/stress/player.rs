@@ -188,7 +188,7 @@ impl<'a> Turn<'a> {
         // From here on, a provider would bill the request however it ends.
         let messages = self.scene.messages.iter().map(|message| message.bytes());
         let input = (self.scene.system.len() + messages.sum::<usize>()) as u64 / 5;
-        witness.evidence().sessions[session_of(self.place)].tokens += input;
+        witness.evidence().sessions[session_of(self.place)].bill(self.brief.job, input);
         if plays != Plays::Answers {
             pass(self.moment()).await;
         }

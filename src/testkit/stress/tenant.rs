@@ -223,8 +223,24 @@ impl<'a> Tenant<'a> {
             }
             Op::Continue => {
                 self.world.witness.evidence().sessions[self.index].continuing();
-                session.continue_interrupted().await?;
-                session.continue_main_agent().await?;
+                let wanted = session.tree().await?;
+                let begun = session.continue_interrupted().await?;
+                let main = session.continue_main_agent().await;
+                let now = session.tree().await?;
+                let is_left = |info: &&Info| {
+                    let same = |it: &Info| (it.id, it.generation) == (info.id, info.generation);
+                    info.depth == 1
+                        && info.continuable
+                        && wanted.iter().any(|it| same(it) && it.continuable)
+                };
+                if begun.iter().all(Result::is_ok)
+                    && main.is_ok()
+                    && self.open.disk_works
+                    && let Some(left) = now.iter().find(is_left)
+                {
+                    let message = format!("{} was neither continued nor refused", left.id);
+                    self.world.witness.violation(0, message);
+                }
             }
             _ => unreachable!("{op:?} is the scenario's own"),
         }

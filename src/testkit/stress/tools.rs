@@ -95,6 +95,11 @@ pub async fn count_verdict(
 pub struct Folders(pub PathBuf);
 
 impl Folders {
+    /// The path that only a wide grant allows.
+    pub fn allowed_path(&self) -> PathBuf {
+        self.0.join("allowed")
+    }
+
     pub fn workspace(&self, grant: Grant) -> PathBuf {
         self.0.join(match grant {
             Grant::Narrow => "project/workspace",
@@ -147,6 +152,12 @@ impl Watched {
         let all = [Grant::Narrow, Grant::Wide, Grant::Elsewhere];
         let gained = if name == PRIVILEGED && !had(&Grant::Wide) {
             "a tool"
+        } else if !had(&Grant::Wide)
+            && cx
+                .writable(self.folders.allowed_path().join("file"))
+                .is_ok()
+        {
+            "a path"
         } else if work.isolated && all.iter().any(may_write) {
             "the checkout, from its worktree"
         } else if all

@@ -12,8 +12,8 @@ use super::{
     witness::{SESSIONS, Witness},
 };
 use crate::{
-    Agent, CompletionNotify, Limits, RestartPolicy, Result, Session, Supervisor, models::ModelInfo,
-    testkit::FaultyDisk, tools::Tool,
+    Agent, CompletionNotify, Limits, RestartPolicy, Result, Session, SessionBuilder, Supervisor,
+    models::ModelInfo, testkit::FaultyDisk, tools::Tool,
 };
 
 /// What the seed decides, other than the steps and the model's replies.
@@ -43,6 +43,7 @@ impl Setting {
                 max_depth: rng.usize(2..=5),
                 max_turns: rng.u32(4..16),
                 max_requests: rng.u64(10..60),
+                max_tokens: (rng.u8(..3) == 0).then(|| rng.u64(500..5000)),
                 completion_notify: [Auto, Steer, CompletionNotify::None][rng.usize(..3)],
                 stall_timeout_ms: if real { 60_000 } else { 1000 },
                 ..Limits::default()
@@ -66,6 +67,7 @@ impl Setting {
             max_depth: self.limits.max_depth * more as usize,
             max_turns: self.limits.max_turns * more,
             max_requests: self.limits.max_requests * u64::from(more),
+            max_tokens: self.limits.max_tokens.map(|it| it * u64::from(more)),
             ..self.limits
         }
     }
@@ -104,6 +106,7 @@ impl<'a> World<'a> {
         for grant in [Grant::Narrow, Grant::Elsewhere] {
             fs::create_dir_all(folders.workspace(grant)).expect("a scratch folder");
         }
+        fs::create_dir(folders.allowed_path()).expect("a scratch folder");
         if setting.git {
             let commit = "-c user.name=stress -c user.email=stress@example.invalid -c commit.gpgSign=false \
                 commit -q --no-verify --allow-empty -m first";
@@ -214,6 +217,8 @@ impl<'a> World<'a> {
             .policy(tools::sessions_policy)
             .workspace(self.folders.workspace(grant))
             .limits(self.setting.limits(grant));
+        let paths = (grant == Grant::Wide).then(|| self.folders.allowed_path());
+        let builder = paths.into_iter().fold(builder, SessionBuilder::allow_path);
         let watched = all.into_iter().map(|tool| Watched {
             tool,
             witness: self.witness.clone(),

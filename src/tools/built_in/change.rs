@@ -14,7 +14,7 @@ use std::{
 use rustix::fs::Access;
 use tokio::sync::Mutex;
 
-use super::{require_file, stamp};
+use super::{ABSENT, require_file, stamp};
 use crate::tools::{ToolContext, ToolError, reach};
 
 /// The whole file is held in memory.
@@ -66,6 +66,13 @@ impl Changes {
             let _in_turn = self.files.get(path.clone()).blocking_lock_owned();
             let existing = Existing::lock(cx, &path)?;
             let (content, result) = change(cx, existing.as_ref())?;
+            if existing.is_none() && cx.last_stamp(&path).is_some_and(|seen| seen != ABSENT) {
+                cx.stamp_read(&path, ABSENT, true);
+                return Err(
+                    "it was moved or deleted since you saw it. To create it anew, write it again"
+                        .into(),
+                );
+            }
             let saved = save(&path, &content, existing.as_ref().map(|it| &it.metadata))?;
             // An edit of one place does not show the subagent what others did to the rest.
             if !existing.is_some_and(|it| it.is_stale) {

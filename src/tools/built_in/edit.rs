@@ -9,6 +9,7 @@ use super::{
     change::{Changes, Existing},
     failed,
     form::Decoded,
+    refuse_mask,
     replace::{Edit, replace},
     require_text,
 };
@@ -33,7 +34,10 @@ pub(super) fn tool(changes: Arc<Changes>) -> impl Tool {
         let changes = changes.clone();
         async move {
             let lines = changes
-                .apply(&cx, path.clone(), move |_, file| edit(file, &edits))
+                .apply(&cx, path.clone(), move |cx, file| {
+                    (edits.iter()).try_for_each(|edit| refuse_mask(cx, &edit.new_text))?;
+                    edit(file, &edits)
+                })
                 .await
                 .map_err(|error| failed("edit", &path, error))?;
             let plural = if lines.len() == 1 { "" } else { "s" };

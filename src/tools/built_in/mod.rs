@@ -17,7 +17,7 @@ use std::{fmt::Display, fs::Metadata, io, os::unix::fs::MetadataExt, sync::Arc};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Tool, ToolError};
+use super::{Tool, ToolContext, ToolError};
 use crate::protocol::text;
 
 /// The built-in tools.
@@ -56,6 +56,18 @@ fn require_text(bytes: &[u8]) -> io::Result<()> {
         None => Ok(()),
     }
 }
+
+/// A model that copies text in which a key was masked must not save the mask as if it were the key.
+fn refuse_mask(cx: &ToolContext, text: &str) -> Result<(), ToolError> {
+    let why = "the text has a key that was hidden from you, and would not work with the mask in \
+        its place. Use edit on the text around it";
+    (!cx.secrets().has_mask(text))
+        .then_some(())
+        .ok_or(why.into())
+}
+
+/// The stamp of a file that is not there.
+const ABSENT: u64 = 0;
 
 /// Stands for a file's content, whose `start` has been read: by the content itself where that is
 /// short, and otherwise by its size and time.

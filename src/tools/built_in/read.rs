@@ -6,7 +6,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{failed, require_file, require_text, stamp};
+use super::{ABSENT, failed, require_file, require_text, stamp};
 use crate::tools::{
     Tool, ToolContext,
     output::{self, MAX_BYTES, MAX_LINES},
@@ -38,13 +38,25 @@ pub(super) fn tool() -> impl Tool {
 
 fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     let first = args.offset.unwrap_or(1).max(1);
-    let (path, file) = cx.scope().reach.open(args.path.as_ref())?;
+    let (path, file) = cx
+        .scope()
+        .reach
+        .open(args.path.as_ref())
+        .inspect_err(|error| {
+            if let (io::ErrorKind::NotFound, Ok(path)) = (error.kind(), cx.readable(&args.path)) {
+                cx.stamp_read(&path, ABSENT, true);
+            }
+        })?;
     let metadata = file.metadata()?;
     require_file(&metadata)?;
 
     let mut window = Vec::with_capacity(metadata.len().min(WINDOW) as usize + 1);
     (&file).take(WINDOW).read_to_end(&mut window)?;
-    cx.stamp(&path, || stamp(&metadata, &window));
+    let seen = cx
+        .scope()
+        .stamps
+        .as_ref()
+        .map(|_| stamp(&metadata, &window));
     let has_bom = encoding_rs::Encoding::for_bom(&window).is_some();
     if !has_bom {
         require_text(&window)?;
@@ -65,6 +77,9 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     // Before the cut, which could leave half of a key.
     let text = cx.mask(text);
     let page = output::first_lines(&text, output::limit_or(args.limit, MAX_LINES));
+    if let Some(stamp) = seen {
+        cx.stamp_read(&path, stamp, first == 1 && page.len() == text.len());
+    }
     let note = if text.is_empty() {
         "The file is empty.".into()
     } else if page.len() == text.len() {

@@ -64,10 +64,17 @@ pub(super) fn replace_all(file: &[u8], new: &str) -> Vec<u8> {
         .strip_prefix(BOM)
         .filter(|_| !replaced.is_empty())
         .unwrap_or(new);
-    if new.contains('\r') {
+    if new.contains("\r\n") {
         replaced.extend(new.as_bytes());
     } else {
+        // `read` shows a CR that stands alone, so in `new` that is text and no line end.
         let text = Text::new(body);
+        let has_lone_cr = new.contains('\r');
+        let text = if has_lone_cr {
+            text.keeping_lone_cr()
+        } else {
+            text
+        };
         text.line_ends()
             .replace(&text.plain, new.as_bytes(), &mut replaced);
     }
@@ -141,6 +148,15 @@ impl Text {
         }
         plain.extend_from_slice(rest);
         Self { plain, ends }
+    }
+
+    fn keeping_lone_cr(mut self) -> Self {
+        let line_feeds = self.plain.iter_mut().filter(|byte| **byte == b'\n');
+        for (byte, end) in line_feeds.zip(&self.ends) {
+            *byte = *end.bytes().last().expect("a line end has a byte");
+        }
+        self.ends.retain(|end| !matches!(end, LineEnd::Cr));
+        self
     }
 
     fn line_ends(&self) -> LineEnds<'_> {

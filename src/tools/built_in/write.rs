@@ -9,6 +9,7 @@ use super::{
     change::{Changes, Existing},
     failed,
     form::Decoded,
+    refuse_mask,
     replace::replace_all,
     require_text,
 };
@@ -52,11 +53,12 @@ fn in_form_of(
     file: Option<&Existing>,
     content: String,
 ) -> Result<Vec<u8>, ToolError> {
+    refuse_mask(cx, &content)?;
     let Some(file) = file else {
         return Ok(content.into());
     };
     if file.is_stale {
-        return Err("it has changed since you read it. Read it again, or use edit".into());
+        return Err("it has changed since you read it. Read all of it again, or use edit".into());
     }
     let Some(old) = Decoded::new(&file.bytes)
         .ok()
@@ -64,9 +66,7 @@ fn in_form_of(
     else {
         return Ok(content.into());
     };
-    if cx.secrets().would_be_overwritten(&old.bytes, &content) {
-        Err("it holds a key that was hidden from you, which this would overwrite. Use edit".into())
-    } else if !old.can_hold(&content) {
+    if !old.can_hold(&content) {
         Err("it is not UTF-8, so only ASCII can be written. Use edit, which keeps the rest".into())
     } else {
         old.encode(replace_all(&old.bytes, &content))

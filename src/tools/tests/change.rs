@@ -195,10 +195,16 @@ async fn write_keeps_the_form_of_the_file_that_it_replaces() {
         ),
         ("a\nb\r\nc\n".into(), "a\nb\nx\n", "a\nb\r\nx\n".into()),
         ("a\n".into(), "a\r\n", "a\r\n".into()),
+        (
+            "a\r\nx\ry\r\n".into(),
+            "b\nx\ry\nz\n",
+            "b\r\nx\ry\r\nz\r\n".into(),
+        ),
         (utf16("\u{feff}a\r\n"), "é\n", utf16("\u{feff}é\r\n")),
         (b"gr\xfc\xdfe\n".into(), "plain\n", "plain\n".into()),
         (b"\0\r\n".into(), "a\n", "a\n".into()),
     ] {
+        let f = f.sibling();
         f.put("file", before);
         f.call("read", json!({"path": "file"})).await.ok();
         f.ok("write", json!({"path": "file", "content": content}))
@@ -231,8 +237,28 @@ async fn an_edit_of_ones_own_does_not_hide_that_of_another_from_write() {
             .await;
         f.ok("read", json!({"path": "f"})).await;
         f.ok("edit", edit("three")).await;
-        f.ok("write", write).await;
+        // One page of a long file does not show what has changed in it.
+        assert_eq!(f.call("write", write).await.is_ok(), padding == 0);
     }
+}
+
+#[tokio::test]
+async fn write_needs_the_model_to_have_seen_what_became_of_a_file() {
+    let (f, read) = (Fixture::new(), json!({"path": "f"}));
+    let write = || json!({"path": "f", "content": "mine"});
+    f.refuses("read", read.clone(), "No such file").await;
+    f.put("f", "made\nby another\n");
+    f.refuses("write", write(), "changed since").await;
+    f.refuses("read", json!({"path": "f", "offset": 99}), "past its end")
+        .await;
+    f.ok("read", json!({"path": "f", "limit": 1})).await;
+    f.call_within_reply("read", read).await.unwrap();
+    f.refuses("write", write(), "changed since").await;
+    f.ok("write", write()).await;
+
+    fs::remove_file(f.path("f")).unwrap();
+    f.refuses("write", write(), "moved or deleted").await;
+    f.ok("write", write()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -92,7 +92,14 @@ impl Fixture {
         );
     }
 
+    /// A call that is a reply of its own.
     async fn call(&self, name: &str, arguments: Value) -> Result<String, String> {
+        let result = self.call_within_reply(name, arguments).await;
+        self.cx().scope().end_reply();
+        result
+    }
+
+    async fn call_within_reply(&self, name: &str, arguments: Value) -> Result<String, String> {
         let tool = self
             .tools
             .iter()

@@ -67,6 +67,7 @@ impl Worktree {
         let subfolder = subfolder.ok_or_else(|| {
             format!("a worktree is made only of the workspace's own repository, and {} is not part of that", cwd.display())
         })?;
+        let git = git.without_local_filters(&origin)?;
         let ask = |args: &[&str]| git.run(git.at(&origin).arg("rev-parse").args(args));
         let repository = ask(&["--git-common-dir"]).map_err(|cause| {
             format!(
@@ -226,6 +227,13 @@ impl Worktree {
 
     fn changes(&self) -> Result<Option<String>, String> {
         let read = |args: &[&str]| self.git.run(self.inside().args(args)).map(as_text);
+        // Git overlooks changes to a file that is marked `--assume-unchanged`.
+        self.git
+            .run(
+                self.inside()
+                    .args(["update-index", "-q", "--really-refresh"]),
+            )
+            .ok();
         let status = self.git.run(self.inside().args([
             "status",
             "--porcelain",

@@ -193,26 +193,6 @@ async fn a_key_is_masked_in_every_result_and_saved_output_and_is_not_overwritten
 }
 
 #[tokio::test]
-async fn a_project_that_brings_its_own_git_settings_runs_no_filter() {
-    let (world, touch) = (world().await, "touch ../ran $HOME/ran; cat");
-    repository(&world.workspace);
-    write(world.workspace.join(".gitattributes"), "*.txt filter=f=x\n");
-    git(&world.workspace, &["commit", "-qam", "second"]);
-    for kind in ["smudge", "clean"] {
-        git(
-            &world.workspace,
-            &["config", &format!("filter.f=x.{kind}"), touch],
-        );
-    }
-    git(&world.workspace, &["config", "filter.f=x.required", "true"]);
-    let mut rpc = world.rpc(&[]);
-    let edit = Step::call("write", json!({"path": "a.txt", "content": "b\n"}));
-    spawn_in(&mut rpc, ".", [edit]).await;
-    assert_says(&rpc.join("sub-1").await["worktree"], "a.txt");
-    assert!(!world.home.join("ran").exists());
-}
-
-#[tokio::test]
 async fn a_change_that_git_was_told_to_overlook_keeps_the_worktree() {
     let world = world().await;
     repository(&world.workspace);

@@ -123,7 +123,6 @@ impl Job {
         let git = Git {
             processes: self.processes.clone(),
             hidden: Secrets((env.secrets)()).variables(),
-            ..Git::default()
         };
         let root = site.root.clone().ok_or("a worktree needs a workspace")?;
         let (cwd, base) = (site.cwd.clone(), known.as_ref().map(|it| it.base.clone()));

@@ -1,7 +1,6 @@
 //! Running git, with no say for the project's files and no keys.
 
 use std::{
-    collections::BTreeMap,
     ffi::OsString,
     io::ErrorKind,
     path::Path,
@@ -29,8 +28,6 @@ pub(crate) struct Git {
     pub processes: Arc<Processes>,
     /// The variables that hold keys.
     pub hidden: Vec<OsString>,
-    /// Settings that take the place of the repository's own.
-    pub overrides: Vec<(String, String)>,
 }
 
 impl Git {
@@ -54,35 +51,8 @@ impl Git {
         {
             git.env_remove(name);
         }
-        // Not `-c`, which cannot set a key that has `=` in it.
-        git.env("GIT_CONFIG_COUNT", self.overrides.len().to_string());
-        for (index, (key, value)) in self.overrides.iter().enumerate() {
-            git.env(format!("GIT_CONFIG_KEY_{index}"), key);
-            git.env(format!("GIT_CONFIG_VALUE_{index}"), value);
-        }
-        // Fetching a missing object would run the repository's transport command.
-        git.env("GIT_ALLOW_PROTOCOL", "none");
         git.env("GIT_TERMINAL_PROMPT", "0");
         git
-    }
-
-    /// Leaves only the filters that the user has set up for all repositories, such as Git LFS. A
-    /// project that came as an archive can bring a `.git/config` with commands of its own.
-    pub(super) fn without_local_filters(mut self, repository: &Path) -> Result<Self, String> {
-        let list = ["config", "--list", "--show-scope", "--null"];
-        let listed = self.run(self.at(repository).args(list))?.stdout;
-        let listed = String::from_utf8(listed).map_err(|_| "git's settings are not UTF-8")?;
-        let (mut fields, mut users) = (listed.split('\0'), BTreeMap::new());
-        while let Some((scope, setting)) = fields.next().zip(fields.next()) {
-            let (key, value) = setting.split_once('\n').unwrap_or((setting, "true"));
-            if ["system", "global"].contains(&scope) {
-                users.insert(key, value);
-            } else if key.starts_with("filter.") {
-                let value = users.get(key).copied().unwrap_or_default();
-                self.overrides.push((key.into(), value.into()));
-            }
-        }
-        Ok(self)
     }
 
     /// The output of a command that succeeded, less its last line end. Blocks.

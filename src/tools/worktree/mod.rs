@@ -67,7 +67,6 @@ impl Worktree {
         let subfolder = subfolder.ok_or_else(|| {
             format!("a worktree is made only of the workspace's own repository, and {} is not part of that", cwd.display())
         })?;
-        let git = git.without_local_filters(&origin)?;
         let ask = |args: &[&str]| git.run(git.at(&origin).arg("rev-parse").args(args));
         let repository = ask(&["--git-common-dir"]).map_err(|cause| {
             format!(

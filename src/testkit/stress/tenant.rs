@@ -310,7 +310,9 @@ impl<'a> Tenant<'a> {
         let task = Task::new(agent, self.give(job, model, true)).key(job.to_string());
         let now = self.open.session.prompt(task).await?.info().await?;
         self.jobs.insert(job, MAIN);
-        if let Some(main) = main.filter(|main| main.generation < now.generation) {
+        if let Some(main) =
+            main.filter(|main| main.generation < now.generation && main.prompt != now.prompt)
+        {
             self.checker
                 .give_up(work_of(main, &tree), "its parent had moved on");
         }

@@ -42,30 +42,39 @@
 //! | Survive deploys and crashes | [`Supervisor::drain`], [`Session::continue_interrupted`] |
 //! | Branch a conversation | [`Session::snapshot`] |
 //! | Let your own agent loop delegate | [`Session::offer`] |
+//! | Keep sessions somewhere else | [`store`] |
+//! | Give an agent a body of your own | [`worker`] |
 //! | Test all of that | `testkit`, behind the feature of that name |
 
 mod actors;
 mod api;
+mod client;
 pub mod config;
+mod environment;
 pub mod models;
 mod protocol;
-mod store;
+pub mod store;
 #[cfg(feature = "testkit")]
 pub mod testkit;
 pub mod tools;
+pub mod worker;
 
-pub use actors::{Action, Approval, Approvals, Delegation, Delta, Missed, Subscription, Verdict};
 pub use api::{Joined, Offer, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
+pub use client::{Delta, Missed, Subscription};
+pub use environment::{Action, Approval, Approvals, Verdict};
 pub use protocol::{
-    Activity, Agent, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Error, Event, EventKind, Hint,
-    Info, Inspection, Limits, Message, Notice, NoticeKind, Opaque, Outcome, Part, Party, Past,
-    Phase, Place, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Saved, SessionId,
-    Setup, Snapshot, Source, Start, Status, Steering, SubagentId, Task, Thinking, Timestamp,
-    ToolCall, ToolDefinition, ToolResult, Usage, WaitFor, Worktree,
+    Activity, Agent, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Content, ContentPart, Error,
+    Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind, Opaque,
+    Outcome, Part, Party, Past, Phase, Place, READ_ONLY_TOOLS, Reason, Report, RestartPolicy,
+    Result, RunId, Saved, SessionId, Setup, Snapshot, Source, Start, Status, Steering, SubagentId,
+    Task, Thinking, Timestamp, ToolCall, ToolDefinition, ToolResult, Usage, Wait, WaitFor,
+    Worktree,
 };
+#[doc(inline)]
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
 #[doc(no_inline)]
 pub use tools::{ToolContext, tool_fn};
+pub use worker::delegation::Delegation;
 
 /// The manual's examples are tests.
 #[cfg(all(doctest, feature = "cli"))]

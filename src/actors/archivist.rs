@@ -1,194 +1,249 @@
-//! The actor that writes journals and run files.
+//! The actor that owns the writers of all open sessions, and runs their writes: one at a time for a
+//! session, and many sessions at once.
 //!
-//! Each session has at most one batch here at a time, and gathers the next meanwhile. That keeps
-//! its writes in order, bounds the queue and gives sessions fair turns.
+//! A write that fails, panics or takes too long comes back to its own session as an error. After a
+//! restart each session gives its batch again, and the archivist opens its writer anew.
 
 use std::{
-    collections::VecDeque,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::AcqRel},
-    },
+    collections::{HashMap, VecDeque},
+    panic::AssertUnwindSafe,
+    sync::Arc,
     time::Duration,
 };
 
-use parking_lot::Mutex;
-use ractor::{Actor, ActorRef};
-use tokio_util::task::AbortOnDropHandle;
+use futures::FutureExt;
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard, oneshot},
+    time::timeout,
+};
+use tokio_util::{sync::DropGuard, task::task_tracker::TaskTrackerToken};
 
-use super::{Disk, Handled, doorbell::Doorbell, local_message, seats::Presence};
-use crate::store::{Batch, Folder, Written};
+use crate::{
+    environment::panic_message,
+    protocol::{
+        Batch, Code, Committed, Result, SessionId, StoredSession,
+        ports::{ToSession, local_message},
+        session::Input,
+    },
+    store::{Store, Writer},
+};
 
-/// How long a journal stays unsynced, which leaves the sync itself the rest of a second.
-const SYNC_AFTER: Duration = Duration::from_millis(800);
+/// How long a store may take over a write. So not even a store that hangs holds up a shutdown for good.
+const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 
-/// A session's folder, shared by the session and the archivist. It is unlocked when both let go.
-pub struct Desk {
-    folder: Mutex<Folder>,
-    awaits_sync: AtomicBool,
-    _presence: Arc<Presence>,
+pub struct Archivist;
+
+/// One opening of a session in a store. The session counts as open for as long as anybody holds this.
+pub struct StoreAccess {
+    pub session: SessionId,
+    pub store: Arc<dyn Store>,
+    /// Held with the writer. A write that has begun runs to its end even if its archivist dies, and
+    /// the next archivist waits here for that.
+    pub writer_turn: Arc<Mutex<()>>,
+    pub _on_release: (DropGuard, TaskTrackerToken),
 }
 
-impl Desk {
-    pub fn new(folder: Folder, presence: Arc<Presence>) -> Arc<Self> {
-        Arc::new(Self {
-            folder: Mutex::new(folder),
-            awaits_sync: AtomicBool::new(false),
-            _presence: presence,
-        })
-    }
+pub enum ArchivistMessage {
+    Open(Arc<StoreAccess>, oneshot::Sender<Result<StoredSession>>),
+    /// Commits a batch, and tells the session what became of it.
+    Write(Arc<StoreAccess>, Arc<Batch>, ActorRef<ToSession>),
+    /// Closes a session's writer, after the writes before this.
+    Close(SessionId),
+    /// A job that had to wait is over.
+    Finished(SessionId, Box<Finished>),
+}
+local_message!(ArchivistMessage);
 
-    /// Blocks until what has been written to the journal would survive a power cut.
-    pub fn sync(&self) {
-        self.awaits_sync.swap(false, AcqRel);
-        let journal = self.folder.lock().take_unsynced();
-        if let Some(Err(error)) = journal.map(|journal| journal.sync_data()) {
-            tracing::error!(%error, "a journal could not be synced");
-        }
-    }
+#[derive(Default)]
+pub struct WriteQueue {
+    /// `None` while a job has it, and after it was lost.
+    writer: Option<OpenWriter>,
+    is_busy: bool,
+    jobs: VecDeque<Job>,
 }
 
-pub struct Order {
-    pub desk: Arc<Desk>,
-    pub batch: Batch,
-    pub done: Box<dyn FnOnce(Written) + Send>,
+enum Job {
+    Open(Arc<StoreAccess>, oneshot::Sender<Result<StoredSession>>),
+    Write(Arc<StoreAccess>, Arc<Batch>, ActorRef<ToSession>),
+    Close,
 }
 
-/// The archivist's work, which outlives the actor.
-pub struct Backlog {
-    disk: Disk,
-    /// `None` once the supervisor is gone.
-    orders: Mutex<Option<VecDeque<Order>>>,
-    unsynced: Mutex<Vec<Weak<Desk>>>,
-    bell: Doorbell<Message>,
+struct OpenWriter {
+    writer: Box<dyn Writer>,
+    _turn: OwnedMutexGuard<()>,
+    _access: Arc<StoreAccess>,
 }
 
-impl Backlog {
-    pub fn new(disk: Disk) -> Self {
-        Self {
-            disk,
-            orders: Mutex::new(Some(VecDeque::new())),
-            unsynced: Mutex::default(),
-            bell: Doorbell::default(),
-        }
-    }
-
-    pub fn submit(&self, order: Order) {
-        if let Some(orders) = &mut *self.orders.lock() {
-            orders.push_back(order);
-        }
-        self.bell.ring(Message::Look);
-    }
-
-    /// Drops what nobody will write any more, which unlocks those folders.
-    pub fn abandon(&self) {
-        let orders = self.orders.lock().take();
-        drop(orders);
-    }
-
-    #[cfg(feature = "testkit")]
-    pub fn actor(&self) -> Option<ractor::ActorCell> {
-        self.bell.actor()
-    }
-
-    fn next(&self) -> Option<Order> {
-        self.orders.lock().as_mut()?.pop_front()
-    }
-
-    fn write_all(&self) {
-        while let Some(Order { desk, batch, done }) = self.next() {
-            let written = desk.folder.lock().write(batch, || self.disk.fault());
-            if !desk.awaits_sync.swap(true, AcqRel) {
-                self.unsynced.lock().push(Arc::downgrade(&desk));
-            }
-            drop(desk);
-            if !self.disk.is_dead() {
-                done(written);
-            }
-        }
-    }
-
-    fn sync_all(&self) {
-        let desks = std::mem::take(&mut *self.unsynced.lock());
-        desks
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|desk| desk.sync());
-    }
-}
-
-pub struct Archivist(pub Arc<Backlog>);
-
-pub enum Message {
-    /// There may be orders: one was submitted, or the last round of writing is over.
-    Look,
-    Sync,
-}
-local_message!(Message);
-
-/// The timer of the next sync, which runs while there is writing.
-type SyncTimer = Option<AbortOnDropHandle<()>>;
-
-impl Archivist {
-    /// While a round of writing runs, the bell stays rung: the round takes new orders itself.
-    fn look(&self, myself: &ActorRef<Message>, timer: &mut SyncTimer) {
-        let backlog = self.0.clone();
-        let has_orders = {
-            let orders = backlog.orders.lock();
-            let has_orders = orders.as_ref().is_some_and(|orders| !orders.is_empty());
-            if !has_orders {
-                backlog.bell.answer();
-            }
-            has_orders
-        };
-        if timer.is_none() && (has_orders || !backlog.unsynced.lock().is_empty()) {
-            *timer = Some(sync_later(myself.clone()));
-        }
-        if has_orders {
-            self.0.disk.spawn(move || {
-                backlog.write_all();
-                backlog.bell.answer();
-                backlog.bell.ring(Message::Look);
-            });
-        }
-    }
+#[derive(Default)]
+pub struct Finished {
+    writer: Option<OpenWriter>,
+    /// What to tell a session. Only the archivist itself does, so that no session hears from a dead
+    /// one after it has heard of the next.
+    written: Option<(ActorRef<ToSession>, Result<Committed>)>,
 }
 
 #[cfg_attr(feature = "async-trait", ractor::async_trait)]
 impl Actor for Archivist {
-    type Msg = Message;
-    type State = SyncTimer;
+    type Msg = ArchivistMessage;
+    type State = HashMap<SessionId, WriteQueue>;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Message>, (): ()) -> Handled<SyncTimer> {
-        self.0.bell.connect(myself.clone());
-        myself.cast(Message::Look)?;
-        Ok(None)
+    async fn pre_start(
+        &self,
+        _: ActorRef<Self::Msg>,
+        (): (),
+    ) -> Result<Self::State, ActorProcessingErr> {
+        Ok(HashMap::new())
     }
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
-        message: Message,
-        timer: &mut SyncTimer,
-    ) -> Handled {
-        match message {
-            Message::Look => self.look(&myself, timer),
-            Message::Sync => {
-                let backlog = self.0.clone();
-                // A round that never runs dry sends no `Look`, so the next sync is planned here.
-                let more = !backlog.unsynced.lock().is_empty();
-                *timer = more.then(|| sync_later(myself));
-                self.0.disk.spawn(move || backlog.sync_all());
+        myself: ActorRef<Self::Msg>,
+        message: Self::Msg,
+        queues: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        let (session, job, finished) = match message {
+            ArchivistMessage::Open(access, reply) => {
+                (access.session.clone(), Some(Job::Open(access, reply)), None)
             }
+            ArchivistMessage::Write(access, batch, to) => (
+                access.session.clone(),
+                Some(Job::Write(access, batch, to)),
+                None,
+            ),
+            ArchivistMessage::Close(session) => (session, Some(Job::Close), None),
+            ArchivistMessage::Finished(session, finished) => (session, None, Some(finished)),
+        };
+        let queue = queues.entry(session.clone()).or_default();
+        queue.jobs.extend(job);
+        if let Some(finished) = finished {
+            queue.finish(*finished);
+        }
+        queue.run_jobs(&session, &myself);
+        if !queue.is_busy && queue.writer.is_none() {
+            queues.remove(&session);
         }
         Ok(())
     }
 }
 
-fn sync_later(myself: ActorRef<Message>) -> AbortOnDropHandle<()> {
-    AbortOnDropHandle::new(tokio::spawn(async move {
-        tokio::time::sleep(SYNC_AFTER).await;
-        let _ = myself.cast(Message::Sync);
-    }))
+impl WriteQueue {
+    fn run_jobs(&mut self, session: &SessionId, myself: &ActorRef<ArchivistMessage>) {
+        while !self.is_busy
+            && let Some(job) = self.jobs.pop_front()
+        {
+            let mut running = Box::pin(job.run(self.writer.take()));
+            // A store in memory is done at once, and is spared a task and a message.
+            if let Some(finished) = (&mut running).now_or_never() {
+                self.finish(finished);
+                continue;
+            }
+            self.is_busy = true;
+            let (session, myself) = (session.clone(), myself.clone());
+            tokio::spawn(async move {
+                myself
+                    .cast(ArchivistMessage::Finished(session, running.await.into()))
+                    .is_ok()
+            });
+        }
+    }
+
+    fn finish(&mut self, Finished { writer, written }: Finished) {
+        (self.writer, self.is_busy) = (writer, false);
+        if let Some((session, written)) = written {
+            let _ = session.cast(ToSession::Input(Input::Written(written)));
+        }
+    }
+}
+
+impl Job {
+    async fn run(self, mut writer: Option<OpenWriter>) -> Finished {
+        let mut written = None;
+        match self {
+            Self::Open(access, reply) => {
+                let opened = catching_panics(OpenWriter::open(access)).await.flatten();
+                let _ = reply.send(opened.map(|(opened, stored)| {
+                    writer = Some(opened);
+                    stored
+                }));
+            }
+            Self::Write(access, batch, session) => {
+                let id = access.session.clone();
+                let returned = within_deadline(write(access, &mut writer, batch)).await;
+                // A writer that has panicked or hangs is in no known state, so the next write opens another.
+                writer.take_if(|_| returned.is_err());
+                let result = returned.flatten();
+                if let Err(error) = &result {
+                    tracing::error!(session = %id, %error, "a commit failed");
+                }
+                written = Some((session, result));
+            }
+            Self::Close => {
+                if let Some(open) = writer.take()
+                    && let Err(error) = within_deadline(async { open.writer.close().await })
+                        .await
+                        .flatten()
+                {
+                    tracing::warn!(%error, "a session's store could not be closed in good order");
+                }
+            }
+        }
+        Finished { writer, written }
+    }
+}
+
+impl OpenWriter {
+    async fn open(access: Arc<StoreAccess>) -> Result<(Self, StoredSession)> {
+        let _turn = access.writer_turn.clone().lock_owned().await;
+        let (writer, stored) = access.store.open(&access.session).await?;
+        Ok((
+            Self {
+                writer,
+                _turn,
+                _access: access,
+            },
+            stored,
+        ))
+    }
+}
+
+async fn write(
+    access: Arc<StoreAccess>,
+    writer: &mut Option<OpenWriter>,
+    batch: Arc<Batch>,
+) -> Result<Committed> {
+    if let Some(open) = writer {
+        return open.writer.commit(batch).await;
+    }
+    let id = access.session.clone();
+    // The lock may still be held by a write that was given up on, which passes.
+    let reopened = Box::pin(OpenWriter::open(access))
+        .await
+        .map_err(|error| Code::Archive.with(error.message))?;
+    let seq = reopened.0.writer.seq();
+    if seq != batch.after && seq != batch.last() {
+        return Err(Code::Locked.with(format!("the session {id} has been changed elsewhere")));
+    }
+    let open = writer.insert(reopened.0);
+    match seq == batch.after {
+        true => open.writer.commit(batch).await,
+        // The writer that was lost had committed it.
+        false => Ok(Committed::default()),
+    }
+}
+
+async fn catching_panics<T>(work: impl Future<Output = T>) -> Result<T> {
+    let done = AssertUnwindSafe(work).catch_unwind().await;
+    done.map_err(|panic| {
+        Code::Archive.with(format!("the store panicked: {}", panic_message(&*panic)))
+    })
+}
+
+async fn within_deadline<T>(work: impl Future<Output = T>) -> Result<T> {
+    let too_slow =
+        |_| Code::Archive.with(format!("the store gave no answer in {WRITE_DEADLINE:?}"));
+    timeout(WRITE_DEADLINE, catching_panics(work))
+        .await
+        .map_err(too_slow)?
 }

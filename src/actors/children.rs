@@ -1,33 +1,38 @@
-//! Owning child actors, which a session and a subagent do alike.
+//! Supervising child actors, which a session and a subagent do alike. It knows nothing of their work.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use ractor::{Actor, ActorCell, ActorId, SupervisionEvent};
+use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, SupervisionEvent};
 
-use super::{Handled, job::Job, subagent::Subagent};
+/// An actor whose value is all that is needed to start it again.
+pub trait ChildSpec: Actor<Arguments = ()> + Clone {
+    /// Its actor has gone, for this cause. Says whether it is to have another.
+    fn on_exit(&self, cause: String) -> bool;
+}
 
-#[derive(Default)]
-pub struct Children(BTreeMap<ActorId, Arc<Job>>);
+pub struct Children<S>(BTreeMap<ActorId, S>);
 
-impl Children {
-    /// Starts the actor of a generation, linked under `parent`.
-    pub async fn start(&mut self, parent: &ActorCell, job: Arc<Job>) -> Handled {
+impl<S> Default for Children<S> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<S: ChildSpec> Children<S> {
+    /// Starts a child, linked under `parent`.
+    pub async fn start(&mut self, parent: &ActorCell, spec: S) -> Result<(), ActorProcessingErr> {
         // Boxed, so that the rarely used state of a spawn is no part of every idle actor.
-        let spawn = Box::pin(Actor::spawn_linked(
-            None,
-            Subagent(job.clone()),
-            (),
-            parent.clone(),
-        ));
-        self.0.insert(spawn.await?.0.get_id(), job);
+        let spawn = Box::pin(Actor::spawn_linked(None, spec.clone(), (), parent.clone()));
+        self.0.insert(spawn.await?.0.get_id(), spec);
         Ok(())
     }
 
-    /// Restarts a child that went before its generation had ended.
-    ///
-    /// Whether the generation goes on, and after what pause, is its session's to say: even one
-    /// that has crashed too often needs an actor, to stop its tools and its children.
-    pub async fn supervise(&mut self, parent: &ActorCell, event: SupervisionEvent) -> Handled {
+    /// Restarts a child that has gone and is still wanted.
+    pub async fn supervise(
+        &mut self,
+        parent: &ActorCell,
+        event: SupervisionEvent,
+    ) -> Result<(), ActorProcessingErr> {
         let (child, cause) = match event {
             SupervisionEvent::ActorTerminated(child, ..) => (child, "its actor was killed".into()),
             SupervisionEvent::ActorFailed(child, error) => {
@@ -35,12 +40,13 @@ impl Children {
             }
             _ => return Ok(()),
         };
-        match self.0.remove(&child.get_id()) {
-            Some(job) if !job.signals.now().over => {
-                job.tell(move |state, job| state.crashed(job, &cause));
-                self.start(parent, job).await
-            }
-            _ => Ok(()),
+        match self
+            .0
+            .remove(&child.get_id())
+            .filter(|spec| spec.on_exit(cause))
+        {
+            Some(spec) => self.start(parent, spec).await,
+            None => Ok(()),
         }
     }
 }

@@ -1,254 +1,176 @@
-//! The actor that hands out slots.
+//! The actor that hands out slots. Sessions take turns, one slot each.
+//!
+//! It owns the queues and the counts. After a restart every open session says again what it holds
+//! and wants, and until all have, it grants nothing.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef};
+
+use crate::protocol::{
+    ports::{ToSession, local_message},
+    session::{Claim, ClaimState, Input, Priority},
 };
 
-use parking_lot::Mutex;
-use ractor::{Actor, ActorRef};
-use tokio::sync::SetOnce;
+pub struct Semaphore;
 
-use super::{Handled, doorbell::Doorbell, local_message};
-
-/// Who has a slot and who waits for one. It outlives the actor, which alone grants.
-pub struct Slots {
-    ledger: Mutex<Ledger>,
-    bell: Doorbell<Grant>,
+/// A session is known by the id of its actor.
+pub enum SemaphoreMessage {
+    /// A session's limit, and all that it holds and wants.
+    Announce(ActorRef<ToSession>, usize, Vec<ClaimState>),
+    Claim(ActorId, Claim, Priority),
+    /// Gives up a slot, or a place in the queue.
+    Release(ActorId, Claim),
+    /// The session is gone, and holds nothing any more.
+    Close(ActorId),
+    /// Asks how many slots are held or waited for.
+    #[cfg(feature = "testkit")]
+    Count(tokio::sync::oneshot::Sender<usize>),
 }
+local_message!(SemaphoreMessage);
 
-#[derive(Default)]
-struct Ledger {
-    free: usize,
-    next_ticket: u64,
-    lanes: BTreeMap<u64, Queue>,
-    /// The lanes that may have a claim to grant, in the order of their turns.
-    turns: VecDeque<u64>,
-}
-
-#[derive(Default)]
-struct Queue {
+pub struct Ledger {
+    /// The limit over all sessions.
     limit: usize,
-    used: usize,
-    claims: BTreeMap<(Priority, u64), Granted>,
+    held: usize,
+    sessions: BTreeMap<ActorId, Queue>,
+    /// The sessions that may have a claim to grant, in the order of their turns.
+    turns: VecDeque<ActorId>,
+    /// The sessions that may hold slots from before a restart, and have not said so yet.
+    awaited: BTreeSet<ActorId>,
+}
+
+struct Queue {
+    actor: ActorRef<ToSession>,
+    limit: usize,
+    held: BTreeSet<Claim>,
+    waiting: BTreeSet<(Priority, Claim)>,
     has_turn: bool,
 }
 
-/// Who goes first within a session.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    /// Work that gave up its slot to wait.
-    Returning,
-    New,
-}
+#[cfg_attr(feature = "async-trait", ractor::async_trait)]
+impl Actor for Semaphore {
+    type Msg = SemaphoreMessage;
+    type State = Ledger;
+    /// The limit over all sessions, if any, and the sessions that are open already.
+    type Arguments = (Option<usize>, BTreeSet<ActorId>);
 
-/// Set when a claim is granted or given up.
-pub type Granted = Arc<SetOnce<()>>;
-
-impl Slots {
-    pub fn new(limit: Option<usize>) -> Self {
-        Self {
-            ledger: Mutex::new(Ledger {
-                free: limit.unwrap_or(usize::MAX),
-                ..Ledger::default()
-            }),
-            bell: Doorbell::default(),
-        }
+    async fn pre_start(
+        &self,
+        _: ActorRef<Self::Msg>,
+        (limit, awaited): Self::Arguments,
+    ) -> Result<Ledger, ActorProcessingErr> {
+        Ok(Ledger {
+            limit: limit.unwrap_or(usize::MAX),
+            held: 0,
+            sessions: BTreeMap::new(),
+            turns: VecDeque::new(),
+            awaited,
+        })
     }
 
-    pub fn lane(self: &Arc<Self>, limit: usize) -> Arc<Lane> {
-        let mut ledger = self.ledger.lock();
-        let id = ledger.ticket();
-        ledger.lanes.entry(id).or_default().limit = limit;
-        let slots = self.clone();
-        Arc::new(Lane { slots, id })
-    }
-
-    #[cfg(feature = "testkit")]
-    pub fn actor(&self) -> Option<ractor::ActorCell> {
-        self.bell.actor()
-    }
-
-    /// How many slots are held or claimed.
-    #[cfg(feature = "testkit")]
-    pub fn outstanding(&self) -> usize {
-        let ledger = self.ledger.lock();
-        ledger
-            .lanes
-            .values()
-            .map(|queue| queue.used + queue.claims.len())
-            .sum()
-    }
-
-    /// Changes a lane, and wakes the actor if there is then something to grant.
-    fn change<T>(&self, lane: u64, change: impl FnOnce(&mut Ledger) -> T) -> T {
-        let mut ledger = self.ledger.lock();
-        let changed = change(&mut ledger);
-        ledger.offer_turn(lane);
-        let grantable = ledger.free > 0 && !ledger.turns.is_empty();
-        drop(ledger);
-        if grantable {
-            self.bell.ring(Grant);
-        }
-        changed
-    }
-
-    fn grant(&self) {
-        self.bell.answer();
-        let mut ledger = self.ledger.lock();
-        while ledger.free > 0
-            && let Some(lane) = ledger.turns.pop_front()
-        {
-            let Some(queue) = ledger.lanes.get_mut(&lane) else {
-                continue;
-            };
-            queue.has_turn = false;
-            if queue.used < queue.limit
-                && let Some((_, granted)) = queue.claims.pop_first()
-            {
-                queue.used += 1;
-                ledger.free -= 1;
-                let _ = granted.set(());
-                ledger.offer_turn(lane);
+    async fn handle(
+        &self,
+        _: ActorRef<Self::Msg>,
+        message: Self::Msg,
+        ledger: &mut Ledger,
+    ) -> Result<(), ActorProcessingErr> {
+        match message {
+            SemaphoreMessage::Announce(actor, limit, claims) => {
+                ledger.announce(actor, limit, &claims)
+            }
+            SemaphoreMessage::Claim(session, claim, priority) => {
+                ledger.change(session, |queue| _ = queue.waiting.insert((priority, claim)));
+            }
+            SemaphoreMessage::Release(session, claim) => {
+                ledger.change(session, |queue| queue.release(claim))
+            }
+            SemaphoreMessage::Close(session) => {
+                ledger.awaited.remove(&session);
+                ledger.held -= ledger
+                    .sessions
+                    .remove(&session)
+                    .map_or(0, |it| it.held.len());
+            }
+            #[cfg(feature = "testkit")]
+            SemaphoreMessage::Count(reply) => {
+                let waiting: usize = ledger.sessions.values().map(|it| it.waiting.len()).sum();
+                let _ = reply.send(ledger.held + waiting);
             }
         }
+        ledger.grant();
+        Ok(())
     }
 }
 
 impl Ledger {
-    fn ticket(&mut self) -> u64 {
-        self.next_ticket += 1;
-        self.next_ticket
-    }
-
-    fn queue(&mut self, lane: u64) -> &mut Queue {
-        self.lanes.entry(lane).or_default()
-    }
-
-    fn offer_turn(&mut self, lane: u64) {
-        let queue = self.queue(lane);
-        if !queue.has_turn && queue.used < queue.limit && !queue.claims.is_empty() {
-            queue.has_turn = true;
-            self.turns.push_back(lane);
-        }
-    }
-}
-
-/// One session's share of the slots. Lanes take turns, one slot each.
-pub struct Lane {
-    slots: Arc<Slots>,
-    id: u64,
-}
-
-impl Lane {
-    pub fn set_limit(&self, limit: usize) {
-        self.slots
-            .change(self.id, |ledger| ledger.queue(self.id).limit = limit);
-    }
-
-    pub fn claim(self: &Arc<Self>, priority: Priority) -> Slot {
-        let granted = Granted::default();
-        let place = self.slots.change(self.id, |ledger| {
-            let place = (priority, ledger.ticket());
-            ledger.queue(self.id).claims.insert(place, granted.clone());
-            place
+    fn announce(&mut self, actor: ActorRef<ToSession>, limit: usize, claims: &[ClaimState]) {
+        let session = actor.get_id();
+        self.awaited.remove(&session);
+        self.sessions.entry(session).or_insert_with(|| Queue {
+            actor,
+            limit,
+            held: BTreeSet::new(),
+            waiting: BTreeSet::new(),
+            has_turn: false,
         });
-        let lane = self.clone();
-        Slot {
-            lane,
-            place,
-            granted,
-        }
-    }
-}
-
-impl Drop for Lane {
-    fn drop(&mut self) {
-        self.slots.ledger.lock().lanes.remove(&self.id);
-    }
-}
-
-/// A place in the queue, and then the right to work. Dropping it gives up either.
-pub struct Slot {
-    lane: Arc<Lane>,
-    place: (Priority, u64),
-    granted: Granted,
-}
-
-impl Slot {
-    /// What to wait for, unless the slot is granted already.
-    pub fn pending(&self) -> Option<Granted> {
-        (!self.granted.initialized()).then(|| self.granted.clone())
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.lane.slots.change(self.lane.id, |ledger| {
-            let queue = ledger.queue(self.lane.id);
-            if queue.claims.remove(&self.place).is_none() {
-                queue.used -= 1;
-                ledger.free += 1;
+        self.change(session, |queue| {
+            queue.limit = limit;
+            for &ClaimState {
+                claim,
+                priority,
+                is_granted,
+            } in claims
+            {
+                // A grant may be on its way to the session, and then it stands.
+                if is_granted {
+                    queue.held.insert(claim);
+                } else if !queue.held.contains(&claim) {
+                    queue.waiting.insert((priority, claim));
+                }
             }
         });
-        let _ = self.granted.set(());
+    }
+
+    /// Changes a session's queue, and gives it a turn if it then has a claim to grant.
+    fn change(&mut self, session: ActorId, change: impl FnOnce(&mut Queue)) {
+        let Some(queue) = self.sessions.get_mut(&session) else {
+            return;
+        };
+        self.held -= queue.held.len();
+        change(queue);
+        self.held += queue.held.len();
+        if !queue.has_turn && queue.held.len() < queue.limit && !queue.waiting.is_empty() {
+            queue.has_turn = true;
+            self.turns.push_back(session);
+        }
+    }
+
+    fn grant(&mut self) {
+        while self.awaited.is_empty()
+            && self.held < self.limit
+            && let Some(session) = self.turns.pop_front()
+        {
+            self.change(session, Queue::grant_one);
+        }
     }
 }
 
-pub struct Semaphore(pub Arc<Slots>);
-
-/// There may be a claim to grant.
-pub struct Grant;
-local_message!(Grant);
-
-#[cfg_attr(feature = "async-trait", ractor::async_trait)]
-impl Actor for Semaphore {
-    type Msg = Grant;
-    type State = ();
-    type Arguments = ();
-
-    async fn pre_start(&self, myself: ActorRef<Grant>, (): ()) -> Handled {
-        self.0.bell.connect(myself);
-        self.0.grant();
-        Ok(())
+impl Queue {
+    fn grant_one(&mut self) {
+        self.has_turn = false;
+        if self.held.len() < self.limit
+            && let Some((_, claim)) = self.waiting.pop_first()
+        {
+            self.held.insert(claim);
+            // If the session is gone, its supervisor is about to say so.
+            let _ = self.actor.cast(ToSession::Input(Input::Granted(claim)));
+        }
     }
 
-    async fn handle(&self, _: ActorRef<Grant>, Grant: Grant, (): &mut ()) -> Handled {
-        self.0.grant();
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn granted(slots: &[&Slot]) -> Vec<bool> {
-        slots.iter().map(|slot| slot.pending().is_none()).collect()
-    }
-
-    #[test]
-    fn returning_work_goes_ahead_of_new_work() {
-        let slots = Arc::new(Slots::new(None));
-        let lane = slots.lane(1);
-        let first = lane.claim(Priority::New);
-        slots.grant();
-        let (new, returning) = (lane.claim(Priority::New), lane.claim(Priority::Returning));
-        drop(first);
-        slots.grant();
-        assert_eq!(granted(&[&new, &returning]), [false, true]);
-    }
-
-    #[test]
-    fn sessions_take_turns() {
-        let slots = Arc::new(Slots::new(Some(2)));
-        let (busy, quiet) = (slots.lane(9), slots.lane(9));
-        let many: Vec<_> = (0..3).map(|_| busy.claim(Priority::New)).collect();
-        let one = quiet.claim(Priority::New);
-        slots.grant();
-        assert_eq!(
-            granted(&[&many[0], &many[1], &many[2], &one]),
-            [true, false, false, true]
-        );
+    fn release(&mut self, claim: Claim) {
+        self.held.remove(&claim);
+        self.waiting.remove(&(Priority::Returning, claim));
+        self.waiting.remove(&(Priority::New, claim));
     }
 }

@@ -1,97 +1,148 @@
-//! The actor of one generation. It owns a turn task and child actors, and no facts.
+//! The actor of one generation. It owns the worker's task, its inbox and its child actors, and it
+//! tears all of its work down. It holds no facts, so a restart loses none.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{
+    mem::take,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 use futures::FutureExt;
-use ractor::{Actor, ActorRef, SupervisionEvent};
+use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{Handled, children::Children, job::Job, local_message, panic_message, turn};
-
-pub struct Subagent(pub Arc<Job>);
-
-pub enum Message {
-    /// This many steering messages have been accepted in all. A wait must end for a new one.
-    Steer(u32),
-    /// Stop the work, and confirm that it is gone or that the grace period is over.
-    Stop {
-        grace_until: Instant,
+use super::children::{ChildSpec, Children};
+use crate::{
+    environment::panic_message,
+    protocol::{
+        Worktree,
+        ports::{ToSession, local_message},
+        session::{Progress, StopReport},
     },
-    StartChild(Arc<Job>),
-    TurnCrashed(String),
-}
-local_message!(Message);
+    tools::Processes,
+    worker::{self, Inbox, Run, Worker},
+};
 
-pub struct State {
-    /// The turn loop, or after `Stop` the wait for its end.
+/// The actor's spec, which its parent keeps.
+#[derive(Clone)]
+pub struct Subagent {
+    pub run: Arc<Run>,
+    pub worker: Arc<dyn Worker>,
+    /// The generation has ended, so its actor is not to be restarted.
+    pub is_retired: Arc<AtomicBool>,
+}
+
+pub enum SubagentMessage {
+    /// A steering message, with its number, for the worker's next turn.
+    Steer(u32, Arc<str>),
+    /// Stop the work, and confirm that it is gone or that the deadline has come.
+    Stop(Instant),
+    /// Close the worktree, now that nothing works in it, and confirm that by the same deadline.
+    CloseWorktree(Instant),
+    StartChild(Subagent),
+    WorkerPanicked(String),
+}
+local_message!(SubagentMessage);
+
+pub struct SubagentState {
+    /// The worker, or once it has been told to stop, the step of its teardown that is under way.
     task: AbortOnDropHandle<()>,
-    stopping: bool,
-    children: Children,
+    is_stopping: bool,
+    inbox: Arc<Inbox>,
+    children: Children<Subagent>,
 }
 
-impl Subagent {
-    fn start_turns(&self, myself: ActorRef<Message>) -> AbortOnDropHandle<()> {
-        let job = self.0.clone();
-        let turns = async move {
-            if let Err(panic) = AssertUnwindSafe(turn::run(job)).catch_unwind().await {
-                let _ = myself.cast(Message::TurnCrashed(format!(
-                    "a panic: {}",
-                    panic_message(&*panic)
-                )));
-            }
-        };
-        AbortOnDropHandle::new(tokio::spawn(turns.instrument(self.0.span.clone())))
+impl ChildSpec for Subagent {
+    /// Whether the generation goes on, and after what pause, is its session's to say: even one that
+    /// has crashed too often needs an actor, to stop its tools and its children.
+    fn on_exit(&self, cause: String) -> bool {
+        let is_wanted = !self.is_retired.load(SeqCst);
+        if is_wanted {
+            self.report_crash(cause);
+        }
+        is_wanted
     }
 }
 
-async fn confirm_stop(job: Arc<Job>, grace_until: Instant) {
-    // Processes first, since a tool may be blocked on one. No new one starts after that.
-    let gone = async {
-        job.processes.kill().await;
-        drop(job.busy.lock().await);
-    };
-    let in_time = timeout_at(grace_until, gone).await.is_ok();
-    job.tell(move |state, job| state.stopped(job, in_time));
+impl Subagent {
+    fn report_crash(&self, cause: String) {
+        tracing::warn!(parent: &self.run.span, cause, "a subagent crashed");
+        self.run.tell(Progress::Crashed(cause));
+    }
+
+    fn start_worker(
+        &self,
+        myself: ActorRef<SubagentMessage>,
+        inbox: Arc<Inbox>,
+    ) -> AbortOnDropHandle<()> {
+        let (run, worker) = (self.run.clone(), self.worker.clone());
+        let work = async move {
+            if let Err(panic) = AssertUnwindSafe(worker::drive(run, worker, inbox))
+                .catch_unwind()
+                .await
+            {
+                let cause = format!("a panic: {}", panic_message(&*panic));
+                let _ = myself.cast(SubagentMessage::WorkerPanicked(cause));
+            }
+        };
+        AbortOnDropHandle::new(tokio::spawn(work.instrument(self.run.span.clone())))
+    }
+}
+
+impl SubagentState {
+    /// Runs a step of the teardown. That drops the handle of the worker's task, which aborts it.
+    fn tear_down(&mut self, step: impl Future<Output = ()> + Send + 'static) {
+        self.is_stopping = true;
+        self.task = AbortOnDropHandle::new(tokio::spawn(step));
+    }
 }
 
 #[cfg_attr(feature = "async-trait", ractor::async_trait)]
 impl Actor for Subagent {
-    type Msg = Message;
-    type State = State;
+    type Msg = SubagentMessage;
+    type State = SubagentState;
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Message>, (): ()) -> Handled<State> {
-        let (job, actor) = (self.0.clone(), myself.clone());
-        self.0.session.tell(move |state| state.attach(&job, actor));
-        Ok(State {
-            task: self.start_turns(myself),
-            stopping: false,
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Self::Msg>,
+        (): (),
+    ) -> Result<SubagentState, ActorProcessingErr> {
+        self.run.port.send(ToSession::SubagentStarted(
+            self.run.key(),
+            myself.get_cell(),
+        ));
+        let inbox = Arc::<Inbox>::default();
+        Ok(SubagentState {
+            task: self.start_worker(myself, inbox.clone()),
+            is_stopping: false,
+            inbox,
             children: Children::default(),
         })
     }
 
     async fn handle(
         &self,
-        myself: ActorRef<Message>,
-        message: Message,
-        state: &mut State,
-    ) -> Handled {
-        let job = &self.0;
+        myself: ActorRef<Self::Msg>,
+        message: Self::Msg,
+        state: &mut SubagentState,
+    ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Steer(steers) => job.signals.change(|flags| flags.steers = steers),
-            Message::StartChild(child) => state.children.start(&myself, child).await?,
-            Message::Stop { grace_until } => {
-                state.stopping = true;
-                let confirming = tokio::spawn(confirm_stop(job.clone(), grace_until));
-                // This drops the turn task's handle, which aborts it.
-                state.task = AbortOnDropHandle::new(confirming);
+            SubagentMessage::Steer(number, text) => state.inbox.put(number, text),
+            SubagentMessage::Stop(deadline) => state.tear_down(stop(self.run.clone(), deadline)),
+            SubagentMessage::CloseWorktree(deadline) => {
+                state.tear_down(close_worktree(self.run.clone(), deadline))
             }
-            Message::TurnCrashed(_) if state.stopping => {}
-            Message::TurnCrashed(cause) => {
-                job.tell(move |state, job| state.crashed(job, &cause));
-                state.task = self.start_turns(myself);
+            SubagentMessage::StartChild(child) => state.children.start(&myself, child).await?,
+            SubagentMessage::WorkerPanicked(_) if state.is_stopping => {}
+            SubagentMessage::WorkerPanicked(cause) => {
+                self.report_crash(cause);
+                state.task = self.start_worker(myself, state.inbox.clone());
             }
         }
         Ok(())
@@ -99,10 +150,62 @@ impl Actor for Subagent {
 
     async fn handle_supervisor_evt(
         &self,
-        myself: ActorRef<Message>,
+        myself: ActorRef<Self::Msg>,
         event: SupervisionEvent,
-        state: &mut State,
-    ) -> Handled {
+        state: &mut SubagentState,
+    ) -> Result<(), ActorProcessingErr> {
         state.children.supervise(&myself, event).await
+    }
+}
+
+async fn stop(run: Arc<Run>, deadline: Instant) {
+    // Processes first, since a tool may be blocked on one. No new one starts after that.
+    let gone = async {
+        run.processes.kill().await;
+        drop(run.tasks.lock().await);
+    };
+    let is_late = timeout_at(deadline, gone).await.is_err();
+    if is_late {
+        tracing::error!(parent: &run.span, "gave up on a tool or model that blocks");
+    }
+    let cwd = run
+        .live_view
+        .directories
+        .get()
+        .map(|it| it.cwd.to_string_lossy().into_owned().into());
+    let draft = take(&mut run.live_view.draft.lock().text);
+    run.tell(Progress::Stopped(StopReport {
+        is_late,
+        draft,
+        cwd,
+    }));
+}
+
+async fn close_worktree(run: Arc<Run>, deadline: Instant) {
+    let Some((known, Some(mut open))) = run.worktree.lock().clone() else {
+        unreachable!("a worktree is on record only once it can be closed");
+    };
+    // The generation's own processes have been killed for good, so this git is one of a new set.
+    let git = KillOnDrop(Arc::default());
+    open.git.processes = git.0.clone();
+    let changes = match timeout_at(deadline, run.tasks.lock()).await.is_ok() {
+        // A tool that is still blocked may yet change the worktree.
+        false => Some("unknown: a tool was still at work".into()),
+        true => match timeout_at(deadline, run.port.env.shared.disk.run(|| open.close())).await {
+            Ok(Ok(changes)) => changes,
+            _ => Some("unknown: git could not check them in time".into()),
+        },
+    };
+    drop(git);
+    let kept = changes.is_some().then_some(Worktree { changes, ..known });
+    run.tell(Progress::WorktreeClosed(kept));
+}
+
+/// Kills processes also when its task is aborted, though a thread still waits for them.
+struct KillOnDrop(Arc<Processes>);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.kill_now();
     }
 }

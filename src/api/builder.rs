@@ -1,17 +1,25 @@
 //! Configuring a supervisor and its sessions.
 
-use std::{path::PathBuf, pin::Pin, sync::Arc, time::Duration};
+use std::{fmt, path::PathBuf, pin::Pin, sync::Arc, time::Duration};
 
-use super::{Session, Supervisor};
+use super::{
+    handle::Handle,
+    root::{Root, RootOptions, Storage},
+    session::Session,
+    supervisor::Supervisor,
+};
 use crate::{
-    actors::{Action, Options, Root, RootOptions, Verdict},
+    actors::Workers,
     config::Config,
+    environment::{Action, Options, Verdict},
     models::{Model, Models},
     protocol::{
-        Agent, Bound, Code, Limits, Place, RestartPolicy, Result, SessionId, Thinking, strings,
+        Agent, Bound, Code, Limits, Party, Place, RestartPolicy, Result, SessionId, Thinking,
+        strings,
     },
-    store::Retention,
+    store::{Retention, Store},
     tools::{Tool, ToolSource},
+    worker::Worker,
 };
 
 /// How often a session that waits for its lock tries again.
@@ -22,6 +30,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(50);
 #[must_use = "call `start`"]
 pub struct SupervisorBuilder {
     options: Options,
+    workers: Workers,
     pub(crate) root: RootOptions,
     has_own_models: bool,
 }
@@ -31,11 +40,37 @@ pub struct SupervisorBuilder {
 /// If the session is open already, that one is returned and these options are not used.
 #[must_use = "await it"]
 pub struct SessionBuilder {
-    pub(super) root: Arc<Root>,
-    pub(super) id: Result<SessionId>,
-    pub(super) options: Options,
-    pub(super) has_own_models: bool,
-    pub(super) wait_for_lock: Duration,
+    root: Arc<Root>,
+    id: Result<SessionId>,
+    options: Options,
+    workers: Workers,
+    has_own_models: bool,
+    wait_for_lock: Duration,
+}
+
+impl Supervisor {
+    /// A supervisor with no model, no grant and no archive.
+    pub fn builder() -> SupervisorBuilder {
+        SupervisorBuilder::default()
+    }
+
+    /// Opens the session `id` when awaited: the one that is open, else the one in the archive,
+    /// else a new one. An id is 1 to 128 of `A-Za-z0-9_-`.
+    pub fn session(&self, id: impl AsRef<str>) -> SessionBuilder {
+        SessionBuilder {
+            root: self.root.clone(),
+            id: id.as_ref().parse(),
+            options: self.root.options.clone(),
+            workers: self.root.workers.clone(),
+            has_own_models: false,
+            wait_for_lock: Duration::ZERO,
+        }
+    }
+
+    /// Opens a session with a new id when awaited.
+    pub fn new_session(&self) -> SessionBuilder {
+        self.session(SessionId::generate().as_str())
+    }
 }
 
 /// The options that a supervisor and a session both have.
@@ -108,8 +143,18 @@ macro_rules! options {
         /// Adds an agent, in place of any built-in one or file of the same name. It cannot be
         /// spawned in a session that lacks a tool, agent, skill or model which it names.
         pub fn agent(mut self, agent: Agent) -> Self {
+            self.options.agents_with_workers.remove(&agent.name);
             self.options.agents.insert(agent.name.clone(), agent.into());
             self
+        }
+
+        /// Adds an agent whose body is `worker`, in place of the model loop.
+        pub fn worker(self, agent: Agent, worker: impl Worker) -> Self {
+            let name = agent.name.clone();
+            let mut builder = self.agent(agent);
+            builder.options.agents_with_workers.insert(name.clone());
+            builder.workers.insert(name, Arc::new(worker));
+            builder
         }
 
         /// Where agent files, skills, project context and settings come from. By default, nowhere.
@@ -174,11 +219,17 @@ impl SupervisorBuilder {
     /// Writes every session to this folder, so that it survives the process. Without an archive,
     /// nothing is written.
     pub fn archive(mut self, storage: impl Into<PathBuf>) -> Self {
-        self.root.storage = Some(storage.into());
+        self.root.storage = Some(Storage::Archive(storage.into()));
         self
     }
 
-    /// Deletes old runs from the archive in the background. By default none are.
+    /// Keeps every session in this store, in place of an [`archive`](Self::archive).
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.root.storage = Some(Storage::Store(Arc::new(store)));
+        self
+    }
+
+    /// Deletes old runs from the [`archive`](Self::archive) in the background. By default none are.
     pub fn retention(mut self, retention: Retention) -> Self {
         self.root.retention = retention;
         self
@@ -204,7 +255,9 @@ impl SupervisorBuilder {
     /// # Errors
     /// If a limit, a tool's name or a grant is invalid, or the archive cannot be created.
     pub async fn start(self) -> Result<Supervisor> {
-        let root = Root::start(self.options, self.root).await?.into();
+        let root = Root::start(self.options, self.workers, self.root)
+            .await?
+            .into();
         Ok(Supervisor { root })
     }
 }
@@ -228,16 +281,42 @@ impl IntoFuture for SessionBuilder {
         Box::pin(async move {
             let (id, began) = (self.id?, tokio::time::Instant::now());
             loop {
-                match self.root.open(id.clone(), self.options.clone()).await {
+                match self
+                    .root
+                    .open(id.clone(), self.options.clone(), self.workers.clone())
+                    .await
+                {
                     // A thread that blocks on the lock could not be cancelled.
                     Err(error)
                         if error.code == Code::Locked && began.elapsed() < self.wait_for_lock =>
                     {
                         tokio::time::sleep(LOCK_RETRY).await;
                     }
-                    opened => return opened.map(Session::new),
+                    opened => {
+                        return opened.map(|open| Session {
+                            handle: Handle::new(open, Party::Model),
+                        });
+                    }
                 }
             }
         })
+    }
+}
+
+impl fmt::Debug for SupervisorBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SupervisorBuilder")
+            .field("options", &self.options)
+            .field("max_concurrent", &self.root.max_concurrent)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for SessionBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SessionBuilder")
+            .field("id", &self.id)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
     }
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::Session;
+use super::handle::Handle;
 use crate::{
-    actors::{Audience, Delegation},
     protocol::{Code, Result, ToolDefinition, catalogue, text},
+    worker::delegation::{Audience, Delegation},
 };
 
-/// Delegation tools of one session, as [`Session::offer`] gives them to one model.
+/// Delegation tools of one session, as [`Session::offer`](crate::Session::offer) gives them to one model.
 ///
 /// ```
 /// # async fn example(session: subagent::Session) -> subagent::Result<()> {
@@ -29,7 +29,7 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct Offer {
-    pub(super) session: Session,
+    pub(super) handle: Handle,
     pub(super) tools: Vec<Delegation>,
     pub(super) max_bytes: Option<usize>,
     pub(super) max_wait: Option<Duration>,
@@ -55,7 +55,7 @@ impl Offer {
     pub async fn definitions(&self) -> Vec<ToolDefinition> {
         let mut definitions = Vec::from_iter(self.tools.iter().map(|tool| tool.definition()));
         if let Some(first) = (self.tools.iter()).position(|tool| *tool != Delegation::PiSubagent) {
-            let agents = catalogue::describe(&self.session.agents().await);
+            let agents = catalogue::describe(&self.handle.client.agents().await);
             definitions[first].description += &format!("\n\n{agents}");
         }
         definitions
@@ -85,7 +85,7 @@ impl Offer {
             .inspect(|limit| tool.cap_wait(&mut arguments, *limit));
         audience.max_bytes = self.max_bytes.unwrap_or(audience.max_bytes);
         let mut reply = json!(
-            self.session
+            self.handle
                 .client
                 .delegate(tool, arguments, audience)
                 .await?

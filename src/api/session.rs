@@ -1,21 +1,26 @@
 //! The handle of one tree of subagents.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use serde_json::{
     Value,
     value::{RawValue, to_raw_value},
 };
 
-use super::{Offer, Subagent};
+use super::{
+    handle::{Handle, Joined},
+    offer::Offer,
+    subagent::Subagent,
+};
 use crate::{
-    actors::{
-        Approvals, Audience, Awaiting, Begun, Client, Delegation, Delta, Opened, Seen, Subscription,
-    },
+    client::{Begun, Delta, Subscription},
+    environment::Approvals,
     protocol::{
         Agent, Awaited, Event, Info, Notice, Party, Report, Result, SessionId, Snapshot,
         SubagentId, Task, Usage, WaitFor,
+        session::{Listing, Patience, Precedents, SpawnJoin},
     },
+    worker::delegation::{Audience, Delegation},
 };
 
 /// One tree of subagents: a tenant, a ticket, a chat.
@@ -26,53 +31,35 @@ use crate::{
 ///
 /// Dropping the future of any call never undoes work that was accepted, stops no subagent and
 /// collects nothing. With an archive, whatever a call returns is already written.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Session {
-    pub(crate) client: Client,
-    opened: Arc<Opened>,
-}
-
-/// What [`Session::join`] found.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Joined {
-    /// One for each id, in order. Those that are still active have no output.
-    pub reports: Vec<Result<Report>>,
-    /// The wait ran out first.
-    pub timed_out: bool,
+    pub(crate) handle: Handle,
 }
 
 impl Session {
-    pub(super) fn new(opened: Arc<Opened>) -> Self {
-        let client = Client::outside(opened.session.clone(), Party::Model);
-        Self { client, opened }
-    }
-
-    /// Its id.
+    /// The id that opens it.
     pub fn id(&self) -> &SessionId {
-        &self.client.session.env.id
+        &self.handle.client.port.env.id
     }
 
     /// The same session, acting as the user, who has receipts and notices of their own and may
     /// cancel at any depth.
     pub fn user(&self) -> Self {
-        let client = Client::outside(self.opened.session.clone(), Party::User);
         Self {
-            client,
-            opened: self.opened.clone(),
+            handle: Handle::new(self.handle.open.clone(), Party::User),
         }
     }
 
     /// Starts a top-level subagent, and returns as soon as it is accepted.
     pub async fn spawn(&self, task: Task) -> Result<Subagent> {
-        self.handle(self.client.spawn_once(task).await?).await
+        self.begun(self.handle.client.spawn_once(task).await?).await
     }
 
-    async fn handle(&self, begun: Begun<Seen>) -> Result<Subagent> {
+    async fn begun(&self, begun: Begun) -> Result<Subagent> {
         Ok(match begun {
             Begun::OnRecord(seen) => self.subagent(seen.record.id),
-            Begun::Earlier(key, report) => {
-                let report = Arc::new(self.client.earlier_report(key, report).await?);
+            Begun::Earlier(key) => {
+                let report = Arc::new(self.handle.client.earlier_report(key).await?);
                 Subagent {
                     earlier: Some(report.clone()),
                     ..self.subagent(report.id)
@@ -88,16 +75,22 @@ impl Session {
     ///
     /// Give the task a [`key`](Task::key), and running it again gives the same result: after a
     /// dropped future, after a crash, when that continues it, and after it has returned.
-    pub async fn run(&self, mut task: Task) -> Result<Report> {
-        task.awaited = Some(Awaited::Run);
+    pub async fn run(&self, task: Task) -> Result<Report> {
+        let join = SpawnJoin {
+            awaited: Awaited::Run,
+            again: false,
+            cancels_if_abandoned: false,
+            patience: Patience::default(),
+        };
         let report = self
+            .handle
             .client
-            .spawn_and_join(task, Awaiting::default(), usize::MAX)
+            .spawn_and_join(task, join, usize::MAX)
             .await?;
         // Someone else may have removed or resumed it, and work that was cut off must stay
         // on record to be continued. The report holds either way.
         if !report.continuable {
-            let _ = self.client.remove(report.id).await;
+            let _ = self.handle.client.remove(report.id).await;
         }
         Ok(report)
     }
@@ -105,7 +98,7 @@ impl Session {
     /// The handle of a subagent. Whether it exists shows when it is used.
     pub fn subagent(&self, id: SubagentId) -> Subagent {
         Subagent {
-            session: self.clone(),
+            handle: self.handle.clone(),
             id,
             earlier: None,
         }
@@ -119,14 +112,9 @@ impl Session {
         wait_for: WaitFor,
         limit: Option<Duration>,
     ) -> Result<Joined> {
-        let waited = self
-            .client
-            .wait(Some(ids.into_iter().collect()), wait_for, limit)
-            .await?;
-        Ok(Joined {
-            reports: self.reports(waited.seen).await?,
-            timed_out: waited.timed_out,
-        })
+        self.handle
+            .join(ids.into_iter().collect(), wait_for, limit)
+            .await
     }
 
     /// Stops these subagents and all beneath them in one step, and collects them once they are gone.
@@ -134,44 +122,39 @@ impl Session {
         &self,
         ids: impl IntoIterator<Item = SubagentId>,
     ) -> Result<Vec<Result<Report>>> {
-        self.reports(self.client.cancel(ids.into_iter().collect()).await?)
-            .await
-    }
-
-    async fn reports(&self, seen: Vec<Result<Seen>>) -> Result<Vec<Result<Report>>> {
-        self.client.collect(seen, |lengths| lengths.into()).await
+        self.handle.cancel(ids.into_iter().collect()).await
     }
 
     /// The top-level subagents, oldest first.
     pub async fn list(&self) -> Result<Vec<Info>> {
         Ok(self
+            .handle
             .client
-            .children()
-            .await?
-            .iter()
-            .map(|seen| self.client.info(seen))
-            .collect())
+            .infos(&self.handle.client.list(Listing::Children).await?))
     }
 
     /// Every subagent, depth first.
     pub async fn tree(&self) -> Result<Vec<Info>> {
-        self.client.subtree().await
+        Ok(self
+            .handle
+            .client
+            .infos(&self.handle.client.list(Listing::Subtree).await?))
     }
 
     /// The agents that can be spawned, by name.
     pub async fn agents(&self) -> Vec<Arc<Agent>> {
-        self.client.agents().await
+        self.handle.client.agents().await
     }
 
     /// Returns and clears this party's pending notices.
     pub async fn notices(&self) -> Result<Vec<Notice>> {
-        self.client.notices().await
+        self.handle.client.notices().await
     }
 
     /// The delegation tools for a model in the host's own agent loop.
     pub fn offer(&self, tools: impl IntoIterator<Item = Delegation>) -> Offer {
         Offer {
-            session: self.clone(),
+            handle: self.handle.clone(),
             tools: tools.into_iter().collect(),
             max_bytes: None,
             max_wait: None,
@@ -193,7 +176,11 @@ impl Session {
 
     /// [`call`](Self::call) with the reply as JSON text, which costs less when it is only passed on.
     pub async fn call_raw(&self, tool: Delegation, arguments: Value) -> Result<Box<RawValue>> {
-        let reply = (self.client.delegate(tool, arguments, Audience::new(false))).await?;
+        let reply = (self
+            .handle
+            .client
+            .delegate(tool, arguments, Audience::new(false)))
+        .await?;
         Ok(to_raw_value(&reply).expect("a reply is JSON"))
     }
 
@@ -205,7 +192,8 @@ impl Session {
     /// `main`, which has every granted tool, `delegate` and `subagent`. The handle acts as the user.
     pub async fn prompt(&self, task: Task) -> Result<Subagent> {
         let user = self.user();
-        user.handle(user.client.prompt_main(task).await?).await
+        user.begun(user.handle.client.prompt_main(task).await?)
+            .await
     }
 
     /// The handle of the main agent, acting as the user.
@@ -220,8 +208,15 @@ impl Session {
     ///
     /// Gives each new generation, or why one could not start.
     pub async fn continue_interrupted(&self) -> Result<Vec<Result<Info>>> {
-        let begun = self.client.carry_on(None).await?.into_iter();
-        Ok(begun.map(|seen| Ok(self.client.info(&seen?))).collect())
+        let begun = self
+            .handle
+            .client
+            .continue_work(Precedents::CutOff)
+            .await?
+            .into_iter();
+        Ok(begun
+            .map(|seen| Ok(self.handle.client.info(&seen?)))
+            .collect())
     }
 
     /// The same for the main agent, if it was cut off, and for any of its work that has not been
@@ -229,8 +224,9 @@ impl Session {
     pub async fn continue_main_agent(&self) -> Result<Option<Subagent>> {
         let begun = self
             .user()
+            .handle
             .client
-            .carry_on(Some(SubagentId::MAIN))
+            .continue_work(Precedents::CutOffMain)
             .await?
             .into_iter()
             .next();
@@ -239,66 +235,65 @@ impl Session {
 
     /// The main agent, if any, and every subagent as they are now, and each event after that.
     pub async fn subscribe(&self) -> Result<(Vec<Info>, Subscription<Arc<Event>>)> {
-        self.client.subscribe().await
+        self.handle.client.subscribe().await
     }
 
     /// The text of every model in the session as it streams in, from now on.
     pub fn deltas(&self) -> Subscription<Delta> {
-        self.client.session.deltas()
+        self.handle.client.port.deltas.subscribe()
     }
 
     /// Takes the questions that the policy hook [asks](crate::Verdict::Ask), from any earlier
     /// holder. While nobody holds them, such calls are denied at once.
     pub fn approvals(&self) -> Approvals {
-        self.client.session.approvals()
+        self.handle.client.port.approvals()
     }
 
     /// All that the session has ever used. Removing, restoring and reopening keep it.
     pub async fn usage(&self) -> Result<Usage> {
-        self.client.usage().await
+        self.handle.client.usage().await
     }
 
     /// The session's state as a value, to branch from later.
     pub async fn snapshot(&self) -> Result<Snapshot> {
-        self.client.snapshot().await
+        self.handle.client.snapshot().await
     }
 
     /// Stops all work and takes on the state of `snapshot`, which may be another session's. What
     /// was active in it is stopped, and continues from the history that it began with.
     pub async fn restore(&self, snapshot: Snapshot) -> Result<()> {
-        self.client.restore(snapshot).await
+        self.handle.client.restore(snapshot).await
     }
 
     /// Begins to stop all its work as [`Reason::Shutdown`](crate::Reason::Shutdown), and stays open. Join to see it end.
     pub async fn stop(&self) -> Result<()> {
-        self.client.stop().await
+        self.handle.client.stop().await
     }
 
     /// Begins to stop all its work for good, as [`Reason::Deadline`](crate::Reason::Deadline): the way to put a limit of
     /// wall-clock time on a whole tree. Join to see it end.
     pub async fn expire(&self) -> Result<()> {
-        self.client.expire().await
+        self.handle.client.expire().await
     }
 
     /// Stops its work as [`Reason::Shutdown`](crate::Reason::Shutdown), and returns when its lock
     /// and memory are free. Dropping the future does not stop that.
     pub async fn close(&self) {
-        self.opened.session.close(None);
+        self.handle.open.port.close(None);
         self.closed().await;
+    }
+
+    /// [`close`](Self::close), which also says whether the session's last changes were committed.
+    ///
+    /// # Errors
+    /// The store's, if they were not. The session then opens as if its process had died.
+    pub async fn try_close(&self) -> Result<()> {
+        self.close().await;
+        self.handle.open.port.how_it_closed()
     }
 
     /// Returns when the session has closed, for whatever reason.
     pub async fn closed(&self) {
-        self.opened.gone.cancelled().await;
-    }
-}
-
-impl fmt::Debug for Session {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let party = self.client.caller.party;
-        f.debug_struct("Session")
-            .field("id", self.id())
-            .field("party", &party)
-            .finish()
+        self.handle.open.released.cancelled().await;
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Session;
+use super::handle::Handle;
 use crate::{
-    actors::{Delta, Feed, Subscription},
+    client::{Delta, Feed, Subscription},
     protocol::{Code, Info, Inspection, Report, Result, SubagentId, WaitFor},
 };
 
@@ -14,7 +14,7 @@ use crate::{
 /// [`Code::NotOwner`] below that, except that the user may cancel any.
 #[derive(Clone, Debug)]
 pub struct Subagent {
-    pub(super) session: Session,
+    pub(super) handle: Handle,
     pub(super) id: SubagentId,
     /// Set if a key gave this handle for work whose record is gone. Then this is all that it has.
     pub(super) earlier: Option<Arc<Report>>,
@@ -32,7 +32,7 @@ impl Subagent {
         }
     }
 
-    /// Its id.
+    /// Its id within its session.
     pub fn id(&self) -> SubagentId {
         self.id
     }
@@ -43,8 +43,8 @@ impl Subagent {
         if let Some(report) = &self.earlier {
             return Ok(Report::clone(report));
         }
-        self.session
-            .join([self.id], WaitFor::All, None)
+        self.handle
+            .join(vec![self.id], WaitFor::All, None)
             .await?
             .reports
             .remove(0)
@@ -53,7 +53,7 @@ impl Subagent {
     /// Sends a message that enters its history after the current tool calls. If the generation
     /// ends first, the message is in [`Info::undelivered`].
     pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
-        self.session
+        self.handle
             .client
             .steer(self.on_record()?, message.into())
             .await
@@ -67,13 +67,13 @@ impl Subagent {
         if self.earlier.is_some() {
             return self.join().await;
         }
-        self.session.cancel([self.id]).await?.remove(0)
+        self.handle.cancel(vec![self.id]).await?.remove(0)
     }
 
     /// Starts another generation on the same history. Whoever began the last one must have
     /// joined or cancelled it.
     pub async fn resume(&self, prompt: impl Into<String>) -> Result<()> {
-        self.session
+        self.handle
             .client
             .resume(self.on_record()?, prompt.into())
             .await
@@ -86,7 +86,7 @@ impl Subagent {
         if self.earlier.is_some() {
             return Ok(Vec::new());
         }
-        Ok(self.session.client.remove(self.id).await?.1)
+        Ok(self.handle.client.remove(self.id).await?.1)
     }
 
     /// Where it stands. This changes nothing.
@@ -94,13 +94,13 @@ impl Subagent {
         if let Some(report) = &self.earlier {
             return Ok(report.info.clone());
         }
-        let client = &self.session.client;
+        let client = &self.handle.client;
         Ok(client.info(&client.look(self.id).await?))
     }
 
     /// A closer look. Inspecting one that has ended spares this party the notice.
     pub async fn inspect(&self) -> Result<Inspection> {
-        self.session.client.inspect(self.on_record()?).await
+        self.handle.client.inspect(self.on_record()?).await
     }
 
     /// The whole output of its latest generation so far. This collects nothing.
@@ -108,7 +108,7 @@ impl Subagent {
         if let Some(report) = &self.earlier {
             return Ok(report.output.clone());
         }
-        let client = &self.session.client;
+        let client = &self.handle.client;
         let output = client
             .output(&client.look(self.id).await?, 0, usize::MAX)
             .await?;
@@ -117,25 +117,17 @@ impl Subagent {
 
     /// Its model's text as it streams in, from now until its current generation ends.
     pub async fn deltas(&self) -> Result<Subscription<Delta>> {
-        if self.earlier.is_some() {
-            return Ok(Feed::default().subscribe(0));
-        }
-        let (caller, id) = (self.session.client.caller, self.id);
-        self.session
-            .client
-            .session
-            .peek(move |state| state.deltas_of(caller, id))
-            .await
+        let client = &self.handle.client;
+        // It listens before it looks, so that no text is missed while the look waits for a commit.
+        let live_view = self.on_record().ok().and_then(|id| client.live_view(id));
+        let deltas =
+            live_view.map_or_else(|| Feed::default().subscribe(), |it| it.deltas.subscribe());
+        self.info().await.map(|_| deltas)
     }
 
     /// The text of the reply that is streaming in, if one is. This asks no actor.
     pub fn streaming(&self) -> Option<String> {
-        let progress = self
-            .session
-            .client
-            .session
-            .progress
-            .get(&self.on_record().ok()?)?;
-        Some(progress.draft.lock().text.clone()).filter(|text| !text.is_empty())
+        let live_view = self.handle.client.live_view(self.on_record().ok()?)?;
+        Some(live_view.draft.lock().text.clone()).filter(|text| !text.is_empty())
     }
 }

@@ -2,12 +2,8 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::{SessionBuilder, SupervisorBuilder};
-use crate::{
-    actors::Root,
-    protocol::{Result, SessionId},
-    store::Archive,
-};
+use super::root::Root;
+use crate::protocol::{Result, SessionId};
 
 /// Runs sessions. A program usually has one.
 ///
@@ -19,38 +15,16 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// A supervisor with no model, no grant and no archive.
-    pub fn builder() -> SupervisorBuilder {
-        SupervisorBuilder::default()
-    }
-
-    /// Opens the session `id` when awaited: the one that is open, else the one in the archive,
-    /// else a new one. An id is 1 to 128 of `A-Za-z0-9_-`.
-    pub fn session(&self, id: impl AsRef<str>) -> SessionBuilder {
-        SessionBuilder {
-            root: self.root.clone(),
-            id: id.as_ref().parse(),
-            options: self.root.options.clone(),
-            has_own_models: false,
-            wait_for_lock: Duration::ZERO,
-        }
-    }
-
-    /// Opens a session with a new id when awaited.
-    pub fn new_session(&self) -> SessionBuilder {
-        self.session(SessionId::generate().as_str())
-    }
-
     /// Closes a session if it is open here, and deletes its journal and runs from the archive.
     ///
     /// # Errors
     /// [`Code::Locked`](crate::Code::Locked) while it is open elsewhere, or an open session
     /// refers to its runs; [`Code::NotFound`](crate::Code::NotFound) if the archive lacks it.
     pub async fn delete_session(&self, id: impl AsRef<str>) -> Result<()> {
-        let (id, shared) = (id.as_ref().parse()?, &self.root.shared);
-        self.root.close(&id).await;
-        match shared.storage.clone().map(Archive::new) {
-            Some(archive) => shared.disk.run(move || archive.delete_session(&id)).await?,
+        let id: SessionId = id.as_ref().parse()?;
+        self.root.close(id.clone()).await;
+        match &self.root.shared.store {
+            Some(store) => store.delete(&id).await,
             None => Ok(()),
         }
     }
@@ -58,14 +32,23 @@ impl Supervisor {
     /// Stops all work as [`Reason::Shutdown`](crate::Reason::Shutdown), closes every session and
     /// returns when all of it is written and gone. Dropping the future does not stop that.
     pub async fn shutdown(&self) {
-        self.root.shut_down(None).await;
+        let _ = self.try_shutdown().await;
+    }
+
+    /// [`shutdown`](Self::shutdown), which also says whether every session's last changes were
+    /// committed. After a [`drain`](Self::drain) it says the same of that.
+    ///
+    /// # Errors
+    /// The first of the store's, if they were not. Such a session opens as if its process had died.
+    pub async fn try_shutdown(&self) -> Result<()> {
+        self.root.shut_down(None).await
     }
 
     /// Accepts no new work, gives each turn in progress up to `timeout` to finish, and then
     /// shuts down. After [`Session::continue_interrupted`](crate::Session::continue_interrupted)
     /// in the next process, no tool call of a finished turn is lost or repeated.
     pub async fn drain(&self, timeout: Duration) {
-        self.root.shut_down(Some(timeout)).await;
+        let _ = self.root.shut_down(Some(timeout)).await;
     }
 
     /// Its ractor actor, to recognise it in the supervision events of a
@@ -78,7 +61,15 @@ impl Supervisor {
 impl fmt::Debug for Supervisor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Supervisor")
-            .field("archive", &self.root.shared.storage)
+            .field(
+                "archive",
+                &self
+                    .root
+                    .shared
+                    .store
+                    .as_ref()
+                    .and_then(|store| store.folder()),
+            )
             .finish_non_exhaustive()
     }
 }

@@ -101,5 +101,5 @@ pub(crate) fn record(old: &[Arc<Message>], room: usize) -> Message {
             ),
         };
     }
-    Message::User(record)
+    Message::User(record.into())
 }

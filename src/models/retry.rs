@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use dashmap::DashMap;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 /// A server that asks for a longer pause than this is not waited for.
 pub(crate) const LONGEST_PAUSE: Duration = Duration::from_secs(600);
@@ -33,15 +33,9 @@ impl Cooldowns {
         *until = until.max(now + pause);
     }
 
-    /// Returns once `account` may be used, at a moment that differs with `seed`, and says whether
-    /// it had to wait.
-    pub async fn wait(&self, account: u64, seed: u64) -> bool {
-        let mut waited = false;
-        let paused_until = || self.0.get(&account).map(|until| *until);
-        while let Some(until) = paused_until().filter(|until| *until > Instant::now()) {
-            sleep_until(until + SPREAD.mul_f64(fastrand::Rng::with_seed(seed).f64())).await;
-            waited = true;
-        }
-        waited
+    /// When to come back, at a moment that differs with `seed`, unless `account` may be used now.
+    pub fn paused_until(&self, account: u64, seed: u64) -> Option<Instant> {
+        let until = Some(*self.0.get(&account)?).filter(|until| *until > Instant::now())?;
+        Some(until + SPREAD.mul_f64(fastrand::Rng::with_seed(seed).f64()))
     }
 }

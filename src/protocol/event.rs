@@ -1,60 +1,31 @@
-//! Everything that can happen in a session.
+//! What subscribers are told of a session.
 
 use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{
-    Awaited, Bounds, Keyed, NoticeKind, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage,
-};
+use super::{NoticeKind, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage, Wait};
 
-/// One fact. The same events change the tree, fill the journal and reach subscribers.
+/// Something that happened in a session, as [`Session::subscribe`](crate::Session::subscribe) tells it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Event {
     /// Counts up by one through the whole life of the session, reopenings included.
     pub seq: u64,
-    /// When.
+    /// The time at which it happened.
     pub at: Timestamp,
-    /// To whom.
+    /// The subagent that it happened to.
     pub subagent_id: SubagentId,
-    /// In which of its generations.
+    /// The generation of that subagent.
     pub generation: u32,
-    /// What.
+    /// What happened.
     #[serde(flatten)]
     pub kind: EventKind,
-    /// With `Requested`: what to count for the request if the process dies before it is over.
+    /// With [`EventKind::Waiting`]: what the generation waits for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) estimate: Option<Estimate>,
-}
-
-/// The tokens and dollars of a request's prompt, as guessed from its length.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Estimate(pub u64, pub f64);
-
-impl From<Estimate> for Usage {
-    fn from(Estimate(input, cost): Estimate) -> Self {
-        Self {
-            input,
-            estimated: input,
-            cost,
-            ..Self::default()
-        }
-    }
-}
-
-impl Event {
-    /// The session's workspace, if this begins a generation in another than the last.
-    pub(crate) fn new_workspace(&self) -> Option<&PathBuf> {
-        match &self.kind {
-            EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } => {
-                start.workspace.as_ref()
-            }
-            _ => None,
-        }
-    }
+    pub wait: Option<Wait>,
 }
 
 /// The kinds of [`Event`]. In JSON, the kind is the field `type`.
@@ -68,9 +39,9 @@ impl Event {
 pub enum EventKind {
     /// A subagent was accepted, and its first generation is queued.
     Spawned {
-        /// Who spawned it.
+        /// The subagent that spawned it, or [`SubagentId::MAIN`] at the top level.
         parent: SubagentId,
-        /// Its label.
+        /// A few words to show in lists.
         label: Arc<str>,
         /// Its idempotency key.
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -83,13 +54,13 @@ pub enum EventKind {
     Resumed {
         /// It carries on interrupted work, under that work's budget and subscription.
         continued: bool,
-        /// The generation.
+        /// The new generation.
         #[serde(flatten)]
         start: Box<Start>,
     },
     /// It has a slot, and its clock runs.
     Working,
-    /// It gave up its slot to wait for children or an approval, and its clock stands.
+    /// It gave up its slot to wait, and its clock stands. [`Event::wait`] says for what.
     Waiting,
     /// Its git worktree was made, changed or, having no changes, deleted.
     Worktree {
@@ -119,7 +90,7 @@ pub enum EventKind {
     ToolStarted {
         /// Counts the calls of the generation, from 0.
         call: u32,
-        /// The tool.
+        /// The name of the tool.
         tool: Arc<str>,
         /// The start of its arguments.
         arguments: Arc<str>,
@@ -128,21 +99,21 @@ pub enum EventKind {
     ToolFinished {
         /// The number of the call. One that was refused has no start.
         call: u32,
-        /// The tool.
+        /// The name of the tool.
         tool: Arc<str>,
         /// Whether the result is an error.
         is_error: bool,
     },
     /// A steering message was accepted.
     Steered {
-        /// From whom.
+        /// The party that sent the message.
         by: Party,
         /// The whole message.
         message: Arc<str>,
     },
     /// Every waiting steering message, and any notices, entered its history.
     Delivered,
-    /// These steering messages were not delivered after all, since its log could not be written.
+    /// These steering messages were not delivered after all. Only journals of format 1 have this.
     Returned {
         /// The messages.
         messages: Vec<Arc<str>>,
@@ -151,6 +122,8 @@ pub enum EventKind {
     },
     /// Its old turns were replaced by a summary.
     Compacted,
+    /// Its history grew, and no other event tells of that.
+    Noted,
     /// It crashed, and goes on from its last finished message.
     Restarted {
         /// What crashed.
@@ -158,12 +131,12 @@ pub enum EventKind {
     },
     /// Its end is decided. From now on it starts nothing.
     Ending {
-        /// How it will end, unless its archive fails or the process dies first.
+        /// How it will end.
         outcome: Outcome,
     },
     /// It has ended: nothing of it or beneath it is at work.
     Ended {
-        /// How.
+        /// How it ended.
         #[serde(flatten)]
         outcome: Outcome,
         /// Where a follow-up finds its history.
@@ -181,23 +154,23 @@ pub enum EventKind {
     Followed,
     /// The call that set a receipt or took notices was abandoned, so that is undone.
     Unseen {
-        /// Whose call it was.
+        /// The party whose call it was.
         party: Party,
         /// Whether the receipt is taken back.
         receipt: bool,
         /// The notices that are pending again.
         notices: Vec<NoticeKind>,
     },
-    /// Its history turned out to be missing or corrupt, so it cannot be resumed.
+    /// Its history could not be read, so it cannot be resumed unless the files come back.
     HistoryLost,
     /// A party got its notice, or learned of the end by inspecting.
     Told {
-        /// Which.
+        /// The party that has heard of it.
         party: Party,
     },
     /// A party's receipt was set.
     Collected {
-        /// Whose.
+        /// The party that has collected it.
         party: Party,
     },
     /// It was removed, with its subtree.
@@ -213,9 +186,9 @@ pub enum EventKind {
 pub struct Start {
     /// Its folder in the archive.
     pub run: RunId,
-    /// Who began it.
+    /// The party that began the generation.
     pub initiated_by: Party,
-    /// Whose outside prompt it draws on.
+    /// The subagent at the top whose budget the generation draws on.
     pub payer: SubagentId,
     /// The start of its prompt.
     pub prompt: Arc<str>,
@@ -224,21 +197,12 @@ pub struct Start {
     /// The session's workspace, if that is not the one in which the last generation began.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub workspace: Option<PathBuf>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) awaited: Option<Awaited>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) keyed: Option<Keyed>,
-    /// The session's bounds, if those are not the ones under which the last generation began.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) bounds: Option<Arc<Bounds>>,
-    /// The bounds of continued work, and of all that it starts.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) ceiling: Option<Arc<Bounds>>,
 }
 
 /// Where an ended generation left the history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
+#[non_exhaustive]
 pub enum Saved {
     /// In its checkpoint.
     Checkpoint,
@@ -256,7 +220,7 @@ pub enum Saved {
 pub struct Worktree {
     /// Makes its folder and branch unique.
     pub id: Uuid,
-    /// Where it is.
+    /// The folder that it is checked out in.
     pub path: PathBuf,
     /// Its branch.
     pub branch: String,

@@ -1,11 +1,19 @@
 //! Identifiers. Each becomes a folder name, so none can be made from text that holds a path.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use uuid::Uuid;
 
 use super::{Code, Error};
+
+/// The folder within a run's in which its worker may leave files.
+pub(crate) const ARTIFACTS: &str = "artifacts";
 
 /// Names a session: 1 to 128 of `A-Za-z0-9_-`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -116,10 +124,21 @@ impl<'de> Deserialize<'de> for SubagentId {
 pub struct RunId {
     /// The session that ran it. After a restore, that may be another one.
     pub session: SessionId,
-    /// Whose generation it was.
+    /// The subagent whose generation it was.
     pub subagent: SubagentId,
     /// Sorts by time of creation.
     pub run: Uuid,
+}
+
+impl RunId {
+    /// Its folder in the archive at `storage`.
+    pub(crate) fn folder(&self, storage: &Path) -> PathBuf {
+        storage.join(self.to_string())
+    }
+
+    pub(crate) fn artifacts(&self, storage: &Path) -> PathBuf {
+        self.folder(storage).join(ARTIFACTS)
+    }
 }
 
 impl fmt::Display for RunId {
@@ -129,7 +148,7 @@ impl fmt::Display for RunId {
 }
 
 /// Where in which tree a model request or tool call comes from. No model can influence it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Place {
     /// The session.

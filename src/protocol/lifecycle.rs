@@ -103,10 +103,10 @@ impl Reason {
 pub struct Outcome {
     /// The end state.
     pub status: Status,
-    /// Why, unless it completed.
+    /// The cause of that end, unless it completed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
-    /// The same in words.
+    /// The cause in words, for a person or a model to read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<String>,
 }
@@ -124,6 +124,23 @@ impl Outcome {
     };
 }
 
+/// What a generation waits for. While it does, it holds no slot and its clock stands, and a crash
+/// or a drain leaves the wait to be taken up again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum Wait {
+    /// Subagents that it has started.
+    Children,
+    /// The host's answer to an [`Approval`](crate::Approval).
+    Approval,
+    /// The end of a pause that its model's provider has asked for.
+    Provider {
+        /// The time at which it will ask again.
+        until: Timestamp,
+    },
+}
+
 /// The two who share the root of a tree. Below the root there is only a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -135,7 +152,7 @@ pub enum Party {
 }
 
 /// Who makes a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Caller {
     /// Its place in the tree: the parent of whatever it spawns.
     pub id: SubagentId,
@@ -163,18 +180,17 @@ impl Caller {
 }
 
 /// News of a subagent for its parent. It never holds output.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Notice {
     /// What happened.
     pub kind: NoticeKind,
-    /// To whom.
+    /// The subagent that it happened to.
     pub subagent_id: SubagentId,
-    /// Its label.
-    #[serde(skip)]
+    /// That subagent's label.
     pub label: Arc<str>,
-    /// In which generation.
+    /// The generation that it happened in.
     pub generation: u32,
     /// That generation's status.
     pub status: Status,
@@ -183,6 +199,7 @@ pub struct Notice {
 /// The kinds of [`Notice`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum NoticeKind {
     /// The generation has ended.
     Finished,

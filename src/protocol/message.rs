@@ -4,14 +4,14 @@ use std::{ops::AddAssign, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Code, Error};
+use super::{Code, Content, Error};
 
 /// One message of a history.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Message {
     /// A prompt, a steering message or a notice. Several may follow each other.
-    User(String),
+    User(Content),
     /// A model's reply. Never empty.
     Assistant(Vec<Part>),
     /// One result for each call of the reply just before, in call order.
@@ -63,7 +63,7 @@ pub struct Opaque {
 pub struct ToolCall {
     /// The provider's id. The runtime replaces one that is empty or already in the history.
     pub id: String,
-    /// The tool.
+    /// The name of the tool.
     pub name: String,
     /// What the model wrote, which should be a JSON object and may be anything.
     pub arguments: String,
@@ -79,7 +79,7 @@ pub struct ToolResult {
     /// The [`ToolCall::id`] that this answers.
     pub call_id: String,
     /// The output, or the error message.
-    pub content: String,
+    pub content: Content,
     /// Whether the call failed.
     pub is_error: bool,
 }

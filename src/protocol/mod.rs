@@ -1,15 +1,22 @@
 //! Plain data and pure rules. Nothing here does I/O or knows the time.
 
 mod agent;
+mod batch;
 mod bounds;
 pub mod catalogue;
+mod content;
 mod error;
 mod event;
+mod fact;
+mod history;
 mod id;
 mod lifecycle;
 mod limits;
 mod message;
 pub mod notes;
+mod output;
+pub mod ports;
+pub mod session;
 mod snapshot;
 mod task;
 pub mod text;
@@ -19,16 +26,21 @@ mod view;
 pub mod wire;
 
 pub use agent::*;
+pub use batch::*;
 pub use bounds::*;
+pub use content::*;
 pub use error::*;
 pub use event::*;
+pub use fact::*;
+pub use history::*;
 pub use id::*;
 pub use lifecycle::*;
 pub use limits::*;
 pub use message::*;
+pub use output::*;
 pub use snapshot::*;
 pub use task::*;
-pub(crate) use transcript::*;
+pub use transcript::*;
 pub(crate) use tree::*;
 pub use view::*;
 

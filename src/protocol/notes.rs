@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, path::Path, sync::Arc};
 
-use super::{Entry, Message, Notice, NoticeKind, Party, Record, text};
+use super::{Message, Notice, NoticeKind, Party, Record, text};
 
 /// How many children a roster describes, and how many active ones it names at all.
 const ROSTER_LINES: usize = 20;
@@ -28,11 +28,6 @@ pub fn marked(notes: impl IntoIterator<Item = String>) -> Option<String> {
     Some(format!("{OPEN}{notes}{CLOSE}"))
 }
 
-/// A message that holds only `note`.
-pub fn message(note: &str) -> Arc<Message> {
-    Message::User(format!("{OPEN}{note}{CLOSE}")).into()
-}
-
 /// Where a generation is to put its files. The folder is the run's own, so this is no part of the
 /// system prompt.
 pub fn artifacts(folder: &Path) -> String {
@@ -42,12 +37,9 @@ pub fn artifacts(folder: &Path) -> String {
     )
 }
 
-/// The first message of a generation that has a prompt.
-pub fn prompt(prompt: String, notes: Vec<String>) -> Entry {
-    Entry::Prompt(match marked(notes) {
-        Some(notes) => format!("{prompt}\n\n{notes}"),
-        None => prompt,
-    })
+/// A prompt with `notes` after it, unless there are none.
+pub fn prompt(prompt: &str, notes: Vec<String>) -> Option<String> {
+    Some(format!("{prompt}\n\n{}", marked(notes)?))
 }
 
 impl Message {
@@ -56,6 +48,7 @@ impl Message {
         let Self::User(text) = self else {
             return None;
         };
+        let text = text.as_str();
         match text.strip_suffix(CLOSE) {
             Some(rest) if rest.starts_with(OPEN) => None,
             Some(rest) => Some(

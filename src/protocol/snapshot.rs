@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{Code, Result, Transcript, Tree};
 
 /// The version of snapshots, journals and run files that this release writes.
-pub(crate) const FORMAT_VERSION: u32 = 1;
+pub(crate) const FORMAT_VERSION: u32 = 2;
 
 /// The state of a session at one instant, for [`Session::restore`](crate::Session::restore).
 ///
@@ -22,10 +22,10 @@ pub struct Snapshot {
     pub(crate) inline: Inline,
 }
 
-/// The run files that are in memory instead, by run.
+/// The outputs and histories that a snapshot carries, by run.
 pub(crate) type Inline = BTreeMap<Uuid, InlineRun>;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct InlineRun {
     pub output: Option<Arc<str>>,
     pub checkpoint: Option<Transcript>,
@@ -66,9 +66,9 @@ impl Serialize for Version {
 impl<'de> Deserialize<'de> for Version {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match u32::deserialize(deserializer)? {
-            FORMAT_VERSION => Ok(Self),
+            1..=FORMAT_VERSION => Ok(Self),
             other => Err(de::Error::custom(format!(
-                "it has format version {other}, and this release reads version {FORMAT_VERSION}"
+                "it has format version {other}, and this release reads versions 1 to {FORMAT_VERSION}"
             ))),
         }
     }

@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Code, Result, Thinking, strings, text};
+use super::{Code, Result, SUBAGENT_TOOL, Thinking, strings, text};
 
 /// The most bytes in one prompt or steering message.
 const MAX_PROMPT_BYTES: usize = 1 << 20;
@@ -39,7 +39,6 @@ pub struct Task {
     pub(crate) output_type: Option<OutputType>,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
-    pub(crate) awaited: Option<Awaited>,
 }
 
 /// The call that both starts a subagent and waits for it. Its caller never has to remove the
@@ -240,12 +239,26 @@ pub struct Setup {
     /// It works in the main agent's worktree or `cwd`, so only the main agent can give it more work.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) needs_main_agent: bool,
+    /// Its body is a [`Worker`](crate::worker::Worker) of the host's, and not the model loop.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_own_worker: bool,
     /// Its model is the session's default or the main agent's, since nobody named another.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_default_model: bool,
 }
 
 impl Setup {
+    /// Whether its model has the `subagent` tool. One without could do nothing about a notice or
+    /// a list of its children, and is given neither.
+    pub(crate) fn manages_children(&self) -> bool {
+        self.has_tool(SUBAGENT_TOOL)
+    }
+
+    /// Whether it works in another folder than its parent does.
+    pub(crate) fn has_own_folder(&self) -> bool {
+        self.worktree || self.cwd.is_some()
+    }
+
     pub(crate) fn has_tool(&self, name: &str) -> bool {
         self.tools.iter().any(|tool| tool == name)
     }

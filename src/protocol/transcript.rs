@@ -1,13 +1,21 @@
 //! A history, and the entries that build it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Message, Part, ToolCall, ToolResult, is_zero, notes};
+use super::{Content, Message, Part, ToolCall, ToolResult, is_zero, notes};
 
 const OUTCOME_UNKNOWN: &str = "The work was interrupted before this call had its result: outcome \
     unknown. It was not run again. Check whether it took effect before you repeat it.";
+
+/// One step of a conversation, as a [`Store`](crate::store::Store) keeps it with serde.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct LogEntry(pub(crate) Entry);
 
 /// One step of a conversation: a line of a run's `events.jsonl`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,7 +23,7 @@ const OUTCOME_UNKNOWN: &str = "The work was interrupted before this call had its
 pub(crate) enum Entry {
     System(Arc<str>),
     /// A user message that sets the task.
-    Prompt(String),
+    Prompt(Content),
     Message(Arc<Message>),
     ToolStart {
         call_id: String,
@@ -38,6 +46,8 @@ pub(crate) enum Entry {
         path: String,
         stamp: u64,
     },
+    /// The whole conversation from here on, so that nothing before this need be read or kept.
+    Checkpoint(Box<Transcript>),
     /// The messages before `keep_from` give way to `summary`.
     Compaction {
         summary: String,
@@ -45,13 +55,14 @@ pub(crate) enum Entry {
     },
 }
 
-/// A history that is valid by construction: whatever entries it is given, each tool call in
-/// `messages` has exactly one result, except for those of a last reply whose calls are still open.
+/// A conversation, built by collecting its [`LogEntry`]s in order.
+///
+/// Whatever entries it is given, each tool call has exactly one result, except for those of a last
+/// reply whose calls are still open.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Transcript {
-    pub system: Arc<str>,
-    /// Shared with the request in flight, and so never copied in the usual course of things.
-    messages: Arc<Vec<Arc<Message>>>,
+pub struct Transcript {
+    pub(crate) system: Arc<str>,
+    messages: Vec<Arc<Message>>,
     /// The index of the latest prompt.
     task: usize,
     /// How far each call of the last message has got, until all have their results.
@@ -62,7 +73,7 @@ pub(crate) struct Transcript {
     answered: bool,
     /// A stamp of each file as the model last saw it, so that `write` can tell if that is stale.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub files: BTreeMap<String, u64>,
+    pub(crate) files: BTreeMap<String, u64>,
 }
 
 /// How far a tool call has got.
@@ -79,11 +90,12 @@ pub(crate) enum CallState {
 }
 
 impl Transcript {
-    pub fn messages(&self) -> &Arc<Vec<Arc<Message>>> {
+    /// Its messages, oldest first.
+    pub fn messages(&self) -> &[Arc<Message>] {
         &self.messages
     }
 
-    pub fn apply(&mut self, entry: Entry) {
+    pub(crate) fn apply(&mut self, entry: Entry) {
         match entry {
             Entry::System(system) => self.system = system,
             Entry::Prompt(prompt) => {
@@ -104,29 +116,46 @@ impl Transcript {
             Entry::Continued {} => {}
             Entry::Shortened { index } => {
                 if let Some(Message::User(text)) = self.messages.get(index).map(|it| &**it) {
-                    let short = Message::User(notes::shortened(text)).into();
-                    Arc::make_mut(&mut self.messages)[index] = short;
+                    let short = Message::User(notes::shortened(text).into()).into();
+                    self.messages[index] = short;
                 }
             }
             Entry::File { path, stamp } => drop(self.files.insert(path, stamp)),
+            Entry::Checkpoint(whole) => *self = *whole,
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
     }
 
-    /// Whether the first prompt is no longer the task.
-    pub fn has_later_prompt(&self) -> bool {
-        self.task > 0
+    /// The index of the latest prompt.
+    pub(crate) fn task(&self) -> usize {
+        self.task
+    }
+
+    /// Gives each call of the next reply an id that is not empty and that no other call has.
+    pub(crate) fn name_calls(&self, reply: &mut [Part]) {
+        let earlier = self.messages.iter().flat_map(|message| match &**message {
+            Message::Results(results) => &results[..],
+            _ => &[],
+        });
+        let mut seen = HashSet::new();
+        for part in reply {
+            let Part::Call(call) = part else { continue };
+            let is_old = || earlier.clone().any(|result| result.call_id == call.id);
+            if call.id.is_empty() || is_old() || !seen.insert(call.id.clone()) {
+                call.id = format!("call_{:016x}", fastrand::u64(..));
+            }
+        }
     }
 
     /// The calls that still lack a result, with their places in the reply.
-    pub fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall, &CallState)> {
+    pub(crate) fn open_calls(&self) -> impl Iterator<Item = (usize, &ToolCall, &CallState)> {
         let calls = self.last_calls().zip(&self.open).enumerate();
         let calls = calls.map(|(index, (call, state))| (index, call, state));
         calls.filter(|(.., state)| !matches!(state, CallState::Done(_)))
     }
 
     /// The calls of the last message.
-    pub fn last_calls(&self) -> impl Iterator<Item = &ToolCall> {
+    pub(crate) fn last_calls(&self) -> impl Iterator<Item = &ToolCall> {
         Part::calls_of(match self.messages.last().map(|message| &**message) {
             Some(Message::Assistant(parts)) => parts,
             _ => &[],
@@ -135,7 +164,7 @@ impl Transcript {
 
     /// The result "outcome unknown" for each open call, or if the work `may_go_on`, only for those
     /// that cannot be run or taken up again.
-    pub fn unknown_outcomes(&self, may_go_on: bool) -> Vec<Entry> {
+    pub(crate) fn unknown_outcomes(&self, may_go_on: bool) -> Vec<Entry> {
         let lost =
             (self.open_calls()).filter(|(.., state)| !may_go_on || **state == CallState::Started);
         let results = lost.map(|(_, call, _)| ToolResult {
@@ -147,14 +176,14 @@ impl Transcript {
     }
 
     /// Gives every open call the result "outcome unknown".
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         for entry in self.unknown_outcomes(false) {
             self.apply(entry);
         }
     }
 
     /// The text of the answer that it ends with, if it does.
-    pub fn answer(&self) -> Option<String> {
+    pub(crate) fn answer(&self) -> Option<String> {
         match self.messages.last().map(|message| &**message) {
             Some(Message::Assistant(parts)) if self.answered => Some(Part::text_of(parts)),
             _ => None,
@@ -163,14 +192,14 @@ impl Transcript {
 
     /// For a history that lacks what came after it: its unstarted calls may have run by now, and
     /// its answer is to an earlier prompt.
-    pub fn distrust_end(&mut self) {
+    pub(crate) fn distrust_end(&mut self) {
         self.answered = false;
         let unstarted = (self.open.iter_mut()).filter(|state| **state == CallState::Unstarted);
         unstarted.for_each(|state| *state = CallState::Started);
     }
 
     /// Whether a transcript that was read from outside holds what this type promises.
-    pub fn is_valid(&self) -> bool {
+    pub(crate) fn is_valid(&self) -> bool {
         let mut closed = self.clone();
         closed.close();
         closed.open.is_empty()
@@ -178,8 +207,8 @@ impl Transcript {
             && self.task < self.messages.len()
     }
 
-    /// Roughly the memory that it takes.
-    pub fn bytes(&self) -> usize {
+    /// Roughly the length of its text.
+    pub(crate) fn bytes(&self) -> usize {
         self.system.len() + self.messages.iter().map(|m| m.bytes()).sum::<usize>()
     }
 
@@ -191,7 +220,7 @@ impl Transcript {
                 .map(|_| CallState::Unstarted)
                 .collect();
         }
-        Arc::make_mut(&mut self.messages).push(message);
+        self.messages.push(message);
     }
 
     fn advance(&mut self, call_id: &str, state: CallState) {
@@ -205,7 +234,8 @@ impl Transcript {
                 CallState::Done(result) => Some(result),
                 _ => None,
             });
-            Arc::make_mut(&mut self.messages).push(Message::Results(results.collect()).into());
+            self.messages
+                .push(Message::Results(results.collect()).into());
         }
     }
 
@@ -220,9 +250,37 @@ impl Transcript {
             Some(among_recent) => messages.len() + 1 + among_recent,
             None => messages.len() - 1,
         };
-        messages.push(Message::User(summary).into());
+        messages.push(Message::User(summary.into()).into());
         messages.extend_from_slice(recent);
-        self.messages = messages.into();
+        self.messages = messages;
+    }
+}
+
+impl FromIterator<LogEntry> for Transcript {
+    fn from_iter<I: IntoIterator<Item = LogEntry>>(entries: I) -> Self {
+        let mut transcript = Self::default();
+        entries.into_iter().for_each(|it| transcript.apply(it.0));
+        transcript
+    }
+}
+
+impl Entry {
+    /// A user message.
+    pub fn user(content: impl Into<Content>) -> Self {
+        Self::Message(Message::User(content.into()).into())
+    }
+
+    /// Roughly the memory that it adds to a history.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::System(text) => text.len(),
+            Self::Prompt(content) | Self::ToolResult(ToolResult { content, .. }) => {
+                content.len() + content.media_bytes()
+            }
+            Self::Message(message) => message.bytes(),
+            Self::Checkpoint(whole) => whole.bytes(),
+            _ => 0,
+        }
     }
 }
 
@@ -253,7 +311,7 @@ pub(crate) fn check_history(messages: &[Arc<Message>]) -> Result<(), String> {
     if !matches!(messages.first().map(|m| &**m), Some(Message::User(_))) {
         return Err("the history does not begin with a user message".into());
     }
-    let mut ids = std::collections::HashSet::new();
+    let mut ids = HashSet::new();
     let mut open: Vec<&str> = Vec::new();
     for (index, message) in messages.iter().enumerate() {
         let answered: Vec<_> = match &**message {

@@ -5,19 +5,20 @@ use std::{ops::Deref, path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Code, Party, Reason, Result, RunId, Setup, Status, SubagentId, Timestamp, Usage};
-use super::{Worktree, text};
+use super::{Wait, Worktree, text};
 
 /// A subagent and its latest generation at one instant, as one caller sees them.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Info {
-    /// Its id.
+    /// The subagent's id within its session.
     pub id: SubagentId,
     /// Who spawned it: [`SubagentId::MAIN`] at the top level.
     pub parent: SubagentId,
     /// Its level: 1 at the top, and 0 for the main agent.
     pub depth: usize,
-    /// Its label.
+    /// A few words to show in lists.
     pub label: Arc<str>,
     /// Its agent, model, tools and limits.
     pub setup: Arc<Setup>,
@@ -31,11 +32,13 @@ pub struct Info {
     pub prompt: Arc<str>,
     /// Where the generation stands.
     pub status: Status,
-    /// The same in more detail.
+    /// What the generation is doing, in more detail than its status.
     pub phase: Phase,
+    /// What the generation waits for, if it has given up its slot to do so.
+    pub waiting_for: Option<Wait>,
     /// Why it did not complete.
     pub reason: Option<Reason>,
-    /// The same in words.
+    /// The reason in words, for a person or a model to read.
     pub failure: Option<String>,
     /// Whether this caller has joined or cancelled the generation since it ended.
     pub collected: bool,
@@ -70,16 +73,17 @@ impl Info {
 /// What a generation is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Phase {
     /// Waiting for its first slot.
     Queued,
     /// Asking its model or running tools.
     Working,
-    /// Waiting for children or an approval, or for a slot after that.
+    /// In a [`Wait`], or waiting for a slot after that.
     Waiting,
     /// Its end is decided, and its work is being stopped.
     Ending,
-    /// Nothing.
+    /// It has ended, and nothing of it is at work.
     Ended,
 }
 
@@ -87,6 +91,7 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the names are the actions")]
+#[non_exhaustive]
 pub enum Hint {
     Resume,
     Steer,
@@ -124,10 +129,12 @@ pub struct Activity {
 }
 
 /// An [`Info`] with the generation's output.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Report {
-    /// Everything else.
+    /// All that [`Subagent::info`](crate::Subagent::info) gives, which this dereferences to.
+    #[serde(flatten)]
     pub info: Info,
     /// The last text that the model wrote, in any end state. It is whole, unless the archive has
     /// lost it: then it is shorter than [`Info::output_bytes`].
@@ -162,10 +169,12 @@ impl Deref for Report {
 }
 
 /// An [`Info`] with a closer look. All of it is bounded.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Inspection {
-    /// Everything else.
+    /// All that [`Subagent::info`](crate::Subagent::info) gives, which this dereferences to.
+    #[serde(flatten)]
     pub info: Info,
     /// Its working directory.
     pub cwd: PathBuf,
@@ -222,7 +231,7 @@ pub struct Past {
 }
 
 /// When a join of several subagents returns.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum WaitFor {
     /// When all have ended.

@@ -1,22 +1,24 @@
-//! The archive on disk: journals, run folders, locks and retention. Blocking I/O, no actors.
+//! Where sessions are kept: the [`Store`] trait, and stores in memory and in a folder.
+//!
+//! A session commits its changes in [`Batch`]es. A batch is the one commit point: its facts, the
+//! entries of its runs' logs and its outputs are all kept, or none is. To write a store of your own,
+//! read [`MemoryStore`], and check yours with `testkit::check_store`.
 
-mod archive;
-mod files;
+mod contract;
+mod disk;
 mod folder;
-mod journal;
-mod lock;
-mod output;
-pub(crate) mod reports;
-mod retention;
-pub(crate) mod run;
-mod spread;
+mod memory;
+mod reading;
 
-pub use archive::{Archive, ArchivedSession, SessionEntry};
-pub(crate) use files::create_storage;
-pub(crate) use folder::{Batch, Folder, Written};
-pub(crate) use journal::JournalWrite;
-pub(crate) use lock::Lease;
-pub(crate) use output::Output;
-pub(crate) use retention::{CLEANUP_INTERVAL, Cleanup};
-pub use retention::{Pruned, Retention};
-pub(crate) use spread::spread;
+pub use contract::{Store, StoreFuture, Writer};
+pub(crate) use disk::Disk;
+#[cfg(feature = "testkit")]
+pub(crate) use disk::{DiskOp, Schedule, SimulatedDisk};
+pub use folder::{Archive, ArchivedSession, FolderStore, Pruned, Retention, SessionEntry};
+pub use memory::MemoryStore;
+pub(crate) use reading::{missing_histories, read_history, with_inline_runs};
+
+pub use crate::protocol::{
+    Batch, Committed, Fact, History, KeptReport, LogEntry, OutputRange, RunChange, RunEnd,
+    StoredSession, Transcript,
+};

@@ -4,16 +4,21 @@
 //! - [`kill_subagent`], its siblings and [`FaultyDisk`] break a running supervisor.
 //! - [`Stress`] does all of that at random, with your tools, and checks the invariants.
 
+mod conformance;
+mod disk;
 mod faults;
 mod model;
+mod power;
 mod scene;
 mod script;
 mod server;
 mod stress;
 
+pub use conformance::check_store;
+pub use disk::FaultyDisk;
 pub use faults::{
-    FaultyDisk, crash, kill_archivist, kill_semaphore, kill_session, kill_subagent,
-    kill_supervisor, slots_claimed,
+    crash, kill_archivist, kill_semaphore, kill_session, kill_subagent, kill_supervisor,
+    slots_claimed,
 };
 pub use model::{Log, ScriptedModel};
 pub use scene::Scene;

@@ -97,7 +97,7 @@ impl From<ChatRequest> for Scene {
         for message in request.messages {
             match message {
                 ChatMessage::System { content } => system = content,
-                ChatMessage::User { content } => messages.push(Message::User(content)),
+                ChatMessage::User { content } => messages.push(Message::User(content.into())),
                 ChatMessage::Assistant {
                     content,
                     tool_calls,
@@ -125,7 +125,7 @@ impl From<ChatRequest> for Scene {
                 } => {
                     let result = ToolResult {
                         call_id,
-                        content,
+                        content: content.into(),
                         is_error: false,
                     };
                     match messages.last_mut() {

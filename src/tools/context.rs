@@ -13,25 +13,27 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Processes, Reach, SecretSource, Secrets, ToolError};
-use crate::protocol::{Place, RunId};
+use super::{PathGrant, Processes, SecretSource, Secrets, ToolError};
+use crate::protocol::{Content, ContentPart, Media, Place, RunId};
 
 const CANCELLED: &str = "the call was cancelled";
 
 /// What all the tool calls of one generation share.
-pub(crate) struct Scope {
+pub(crate) struct ToolEnvironment {
     pub place: Place,
     pub run: RunId,
-    pub reach: Reach,
+    pub paths: PathGrant,
     pub cancel: CancellationToken,
     pub values: Arc<Values>,
     pub secrets: SecretSource,
     pub processes: Arc<Processes>,
     /// `None` for a subagent without `write`, which has no use for them.
     pub stamps: Option<Mutex<Stamps>>,
+    /// What calls have [attached](ToolContext::attach) to their results, by their numbers.
+    pub attachments: Mutex<Vec<(u32, ContentPart)>>,
 }
 
-impl Scope {
+impl ToolEnvironment {
     /// The model is about to be sent the results of its calls.
     pub fn end_reply(&self) {
         if let Some(stamps) = &self.stamps {
@@ -70,7 +72,7 @@ impl Values {
 /// What a tool knows about the call that it serves. None of it comes from the model.
 #[derive(Clone)]
 pub struct ToolContext {
-    scope: Arc<Scope>,
+    environment: Arc<ToolEnvironment>,
     call: u32,
     /// The id that the call had before it was cut off, if it is being taken up again.
     resumed: Option<Arc<str>>,
@@ -79,9 +81,13 @@ pub struct ToolContext {
 
 impl ToolContext {
     /// The context of the generation's call number `call`. Blocking work keeps `busy` alive.
-    pub(crate) fn new(scope: Arc<Scope>, call: u32, busy: Weak<dyn Any + Send + Sync>) -> Self {
+    pub(crate) fn new(
+        environment: Arc<ToolEnvironment>,
+        call: u32,
+        busy: Weak<dyn Any + Send + Sync>,
+    ) -> Self {
         Self {
-            scope,
+            environment,
             call,
             resumed: None,
             busy,
@@ -100,12 +106,12 @@ impl ToolContext {
         self.call
     }
 
-    pub(super) fn scope(&self) -> &Scope {
-        &self.scope
+    pub(super) fn environment(&self) -> &ToolEnvironment {
+        &self.environment
     }
 
     pub(super) fn secrets(&self) -> Secrets {
-        Secrets((self.scope.secrets)())
+        Secrets((self.environment.secrets)())
     }
 
     pub(crate) fn mask(&self, output: String) -> String {
@@ -114,7 +120,7 @@ impl ToolContext {
 
     /// Notes that the subagent has seen the file at the resolved `path` as `stamp` gives it.
     pub(super) fn stamp(&self, path: &Path, stamp: impl FnOnce() -> u64) {
-        let Some(stamps) = &self.scope.stamps else {
+        let Some(stamps) = &self.environment.stamps else {
             return;
         };
         let (path, stamp, mut stamps) =
@@ -126,7 +132,7 @@ impl ToolContext {
 
     /// The same for a read. Only one of the `whole` file shows all that has changed in it.
     pub(super) fn stamp_read(&self, path: &Path, stamp: u64, whole: bool) {
-        match self.last_stamp(path).zip(self.scope.stamps.as_ref()) {
+        match self.last_stamp(path).zip(self.environment.stamps.as_ref()) {
             None => self.stamp(path, || stamp),
             Some((last, stamps)) if whole && last != stamp => {
                 let (path, mut stamps) = (path.to_string_lossy().into_owned(), stamps.lock());
@@ -138,13 +144,13 @@ impl ToolContext {
     }
 
     pub(super) fn last_stamp(&self, path: &Path) -> Option<u64> {
-        let stamps = self.scope.stamps.as_ref()?.lock();
+        let stamps = self.environment.stamps.as_ref()?.lock();
         stamps.by_path.get(&*path.to_string_lossy()).copied()
     }
 
     /// The stamp that this call has added, if any.
     pub(crate) fn stamped_file(&self) -> Option<(String, u64)> {
-        self.scope
+        self.environment
             .stamps
             .as_ref()?
             .lock()
@@ -152,38 +158,68 @@ impl ToolContext {
             .remove(&self.call)
     }
 
+    /// The result of this call: `text`, and then whatever it has attached.
+    pub(crate) fn result(&self, text: String) -> Content {
+        let mut all = self.environment.attachments.lock();
+        let mut own = all
+            .extract_if(.., |(call, _)| *call == self.call)
+            .peekable();
+        if own.peek().is_none() {
+            return text.into();
+        }
+        let text = (!text.is_empty()).then(|| ContentPart::Text(text.into()));
+        text.into_iter().chain(own.map(|(_, part)| part)).collect()
+    }
+
+    /// Adds an image to the result of this call, after its text. A model that is sent only text gets
+    /// a note in its place.
+    pub fn attach_image(&self, image: Media) {
+        self.environment
+            .attachments
+            .lock()
+            .push((self.call, ContentPart::Image(image)));
+    }
+
+    /// The same for a document.
+    pub fn attach_document(&self, document: Media) {
+        self.environment
+            .attachments
+            .lock()
+            .push((self.call, ContentPart::Document(document)));
+    }
+
     /// The session and subagent that made the call.
     pub fn place(&self) -> &Place {
-        &self.scope.place
+        &self.environment.place
     }
 
     /// Names this call and no other, in any session or process. Fit for an idempotency key.
     pub fn call_id(&self) -> String {
         match &self.resumed {
             Some(id) => id.to_string(),
-            None => format!("{}-{}", self.scope.run.run, self.call),
+            None => format!("{}-{}", self.environment.run.run, self.call),
         }
     }
 
     /// The subagent's working directory, where relative paths start.
     pub fn cwd(&self) -> &Path {
-        &self.scope.reach.cwd
+        &self.environment.paths.cwd
     }
 
     /// The folder for this generation's files, if the supervisor has an archive.
     pub fn artifacts(&self) -> Option<&Path> {
-        self.scope.reach.artifacts.as_deref()
+        self.environment.paths.artifacts.as_deref()
     }
 
     /// Fires when the generation is told to stop. The call's future is dropped then, so only work
     /// on another task or thread needs this.
     pub fn cancellation(&self) -> &CancellationToken {
-        &self.scope.cancel
+        &self.environment.cancel
     }
 
     /// The value of type `T` that the host attached to the session.
     pub fn get<T: Send + Sync + 'static>(&self) -> Result<&T, ToolError> {
-        self.scope.values.get().ok_or_else(|| {
+        self.environment.values.get().ok_or_else(|| {
             let name = type_name::<T>();
             format!("the host attached no context value of type {name} to this session").into()
         })
@@ -192,12 +228,12 @@ impl ToolContext {
     /// Makes `path` absolute and resolves its links, or refuses it if the subagent may not read
     /// there. It need not exist. This touches the disk, so call it within [`Self::blocking`].
     pub fn readable(&self, path: impl AsRef<Path>) -> Result<PathBuf, ToolError> {
-        Ok(self.scope.reach.for_reading(path.as_ref())?)
+        Ok(self.environment.paths.for_reading(path.as_ref())?)
     }
 
     /// Like [`Self::readable`], for a path to change. Anything inside `.git` is refused.
     pub fn writable(&self, path: impl AsRef<Path>) -> Result<PathBuf, ToolError> {
-        Ok(self.scope.reach.for_writing(path.as_ref())?)
+        Ok(self.environment.paths.for_writing(path.as_ref())?)
     }
 
     /// Runs `work` on a thread where it may block. A panic in it is passed on.
@@ -235,7 +271,7 @@ impl ToolContext {
     }
 
     pub(super) fn check_cancelled(&self) -> io::Result<()> {
-        if self.scope.cancel.is_cancelled() {
+        if self.environment.cancel.is_cancelled() {
             return Err(io::Error::other(CANCELLED));
         }
         Ok(())

@@ -6,13 +6,13 @@ use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Tool, ToolContext, ToolError, ToolFuture, arguments};
-use crate::protocol::ToolDefinition;
+use crate::protocol::{Content, ContentPart, ToolDefinition};
 
 /// Makes a tool from an async function.
 ///
 /// The model is shown the schema of `A`, with the doc comments of its fields. Arguments that do
-/// not fit are refused by name before `function` runs. Text that it returns reaches the model as
-/// it is, and any other value as JSON.
+/// not fit are refused by name before `function` runs. Text or [`Content`] that it returns reaches
+/// the model as it is, and any other value as JSON.
 ///
 /// ```
 /// use subagent::tools::tool_fn;
@@ -71,13 +71,27 @@ where
 
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         Box::pin(async move {
-            let call = (self.function)(
-                cx,
-                arguments::parse(arguments, &self.definition.parameters)?,
-            );
-            into_text(call.await?)
+            let arguments = arguments::parse(arguments, &self.definition.parameters)?;
+            let output = (self.function)(cx.clone(), arguments).await?;
+            match (&output as &dyn Any).downcast_ref() {
+                Some(content) => Ok(attach_media(&cx, content)),
+                None => into_text(output),
+            }
         })
     }
+}
+
+/// Attaches the images and documents of `content` to the call's result, and gives its text.
+fn attach_media(cx: &ToolContext, content: &Content) -> String {
+    let mut texts = Vec::new();
+    for part in content.parts().into_owned() {
+        match part {
+            ContentPart::Text(text) => texts.push(text),
+            ContentPart::Image(image) => cx.attach_image(image),
+            ContentPart::Document(document) => cx.attach_document(document),
+        }
+    }
+    texts.join("\n")
 }
 
 fn into_text(mut output: impl Serialize + 'static) -> Result<String, ToolError> {

@@ -7,9 +7,9 @@ mod function;
 #[cfg(feature = "mcp")]
 mod mcp;
 mod output;
+mod path_grant;
 mod process_table;
 mod processes;
-mod reach;
 mod secrets;
 mod source;
 #[cfg(test)]
@@ -21,13 +21,13 @@ mod worktree;
 pub(crate) use arguments::BadArguments;
 pub(crate) use built_in::built_in;
 pub use context::ToolContext;
-pub(crate) use context::{Scope, Stamps, Values};
+pub(crate) use context::{Stamps, ToolEnvironment, Values};
 pub use function::tool_fn;
 #[cfg(feature = "mcp")]
 pub use mcp::McpServers;
 pub(crate) use output::cut;
+pub(crate) use path_grant::PathGrant;
 pub(crate) use processes::Processes;
-pub(crate) use reach::Reach;
 pub(crate) use secrets::{SecretSource, Secrets};
 pub use source::{Listing, ToolSource};
 pub use tool::{InOrder, Tool, ToolError, ToolFuture};

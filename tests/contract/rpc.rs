@@ -47,8 +47,7 @@ async fn both_tools_and_the_user_work_on_one_tree() {
     let expected = json!({"initiatedBy": "model", "collected": true});
     assert_has(&joined["results"][0], expected);
 
-    let notice =
-        json!({"kind": "finished", "subagentId": "sub-1", "generation": 1, "status": "completed"});
+    let notice = json!({"kind": "finished", "subagentId": "sub-1", "generation": 1, "status": "completed", "label": "x"});
     assert_eq!(rpc.call("notices", json!({})).await, json!([notice]));
     assert_eq!(rpc.call("notices", Value::Null).await, json!([]));
     let item = rpc.item(on("inspect", &["sub-1"])).await;

@@ -60,8 +60,8 @@ async fn a_journal_that_cannot_be_trusted_is_refused_by_name_and_left_as_it_is()
         ),
         (sound.replacen(second_line, "", 1), "line 2 is damaged"),
         (
-            sound.replacen("\"version\":1", "\"version\":2", 1),
-            "format version 2",
+            sound.replacen("\"version\":2", "\"version\":3", 1),
+            "format version 3",
         ),
         ("{\"type\":\"session\"}\n{}\n".into(), "another program"),
         ("notes with no line end".into(), "another program"),
@@ -152,7 +152,11 @@ async fn continuing_names_a_subagent_whose_history_is_gone() {
 
     let session = rig.open("s").await;
     let continued = session.continue_interrupted().await.unwrap().pop();
-    assert_refused(continued.unwrap(), Code::NotResumable, "sub-1 is gone");
+    assert_refused(
+        continued.unwrap(),
+        Code::NotResumable,
+        "sub-1 cannot be read",
+    );
 }
 
 #[tokio::test]
@@ -164,7 +168,11 @@ async fn a_corrupt_checkpoint_is_noticed_on_continuing_and_starts_no_generation(
     for (checkpoint, words) in [
         (String::new(), "checkpoint.json"),
         (r#"{"version":1,"history":{"sys"#.into(), "checkpoint.json"),
-        (r#"{"version":2}"#.into(), "format version 2"),
+        (r#"{"version":3}"#.into(), "format version 3"),
+        (
+            r#"{"version":2,"logBytes":100000}"#.into(),
+            "lost its last lines",
+        ),
         (with(json!([])).to_string(), "not a valid conversation"),
         (
             with(json!([{"user": "hi"}, orphan])).to_string(),
@@ -225,7 +233,7 @@ async fn a_snapshot_from_a_later_version_or_with_a_path_in_an_id_is_refused() {
     complete(&session, "kept").await;
     let sound = json!(session.snapshot().await.unwrap());
     for (place, value, words) in [
-        ("/version", json!(2), "format version 2"),
+        ("/version", json!(3), "format version 3"),
         ("/tree", json!([]), "bad snapshot"),
         ("/tree/records/0/id", json!("../sub-1"), "not a subagent id"),
         (

@@ -93,7 +93,13 @@ async fn a_session_can_be_read_while_another_process_runs_it_and_after_that_is_k
     );
 
     rpc.kill().await;
-    let before = contents(&world.storage);
+    // A reader plays a dead writer's log to its end, and empties it.
+    let archived = || {
+        let mut files = contents(&world.storage);
+        files.remove(std::path::Path::new("s/commit.wal")).unwrap();
+        files
+    };
+    let before = archived();
     assert_shows(&world.run(&["sessions"]).await, &["\ns ", "interrupted"]);
     let tree = [
         "stopped (interrupted)",
@@ -105,7 +111,7 @@ async fn a_session_can_be_read_while_another_process_runs_it_and_after_that_is_k
         &world.run(&["show", "s", &id]).await,
         &["user:", "calls ls:", "ls returns:"],
     );
-    assert_eq!(contents(&world.storage), before, "reading changes nothing");
+    assert_eq!(archived(), before, "reading changes nothing");
 }
 
 #[tokio::test]

@@ -30,7 +30,7 @@ async fn a_run_is_archived_whole_though_nobody_collects_it() {
     assert!(run.join("artifacts").is_dir());
     let meta = &json_lines(run.join("meta.json"))[0];
     let expected = json!({
-        "format": "subagent.run", "version": 1, "task": prompt, "agent": "doer",
+        "format": "subagent.run", "version": 2, "task": prompt, "agent": "doer",
         "model": "scripted/model", "tools": ["act", "subagent"], "cwd": "/", "status": "completed",
     });
     for (field, value) in expected.as_object().unwrap() {
@@ -55,9 +55,10 @@ async fn a_run_is_archived_whole_though_nobody_collects_it() {
             .all(|(line, kind)| line.get(kind).is_some())
     );
     let checkpoint = &json_lines(run.join("checkpoint.json"))[0];
+    let log_bytes = fs::metadata(run.join("events.jsonl")).unwrap().len();
     assert_eq!(
-        checkpoint["history"]["messages"].as_array().unwrap().len(),
-        4
+        *checkpoint,
+        json!({"version": 2, "after": {}, "logBytes": log_bytes})
     );
     let said = json_lines(rig.journal("s"))
         .into_iter()
@@ -112,7 +113,7 @@ async fn each_change_is_on_a_slow_disk_before_its_reply() {
     subagent.remove().await.unwrap();
     journal_has("removed");
     session.restore(snapshot).await.unwrap();
-    journal_has("restored");
+    assert_eq!(json_lines(rig.journal("s"))[1]["record"]["id"], "sub-1");
 }
 
 #[tokio::test]
@@ -124,7 +125,7 @@ async fn each_event_is_on_a_slow_disk_before_a_subscriber_hears_it() {
     session.spawn(task([act("one")])).await.unwrap();
     loop {
         let event = json!(eventually(events.recv()).await.unwrap().unwrap());
-        assert!(json_lines(rig.journal("s")).contains(&event), "{event}");
+        assert!(events_in(rig.journal("s")).contains(&event), "{event}");
         if event["type"] == "ended" {
             break;
         }

@@ -137,6 +137,25 @@ async fn a_version_1_archive_resumes_from_its_checkpoints_logs_and_snapshot() {
 }
 
 #[tokio::test]
+async fn a_version_1_log_counts_only_as_far_as_its_journal_vouches_for_it() {
+    let rig = rig_with(SAMPLES[1]);
+    let journal = fs::read_to_string(rig.journal("sample")).unwrap();
+    let delivery = journal.find(r#""type":"delivered""#).unwrap();
+    fs::write(rig.journal("sample"), &journal[..delivery]).unwrap();
+
+    let subagent = sub(&rig.open("sample").await.user(), 4);
+    assert_eq!(
+        subagent.info().await.unwrap().undelivered,
+        ["delivered".into()]
+    );
+    let history = rig.history(&subagent).await;
+    assert!(
+        history.contains("did one") && !history.contains("delivered"),
+        "{history}"
+    );
+}
+
+#[tokio::test]
 async fn the_journal_cut_at_every_byte_opens_as_of_its_last_whole_line() {
     let rig = rig_with(SAMPLES[1]);
     let supervisor = rig.start(rig.builder()).await;

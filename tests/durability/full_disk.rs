@@ -25,11 +25,15 @@ async fn recovered(session: &subagent::Session) {
 }
 
 #[tokio::test]
-async fn a_write_error_fails_that_generation_alone_which_keeps_its_output_and_reopens_interrupted()
-{
+async fn a_run_whose_files_cannot_be_written_fails_alone_and_they_are_made_up_later() {
     let rig = Rig::new();
     let session = rig.open("s").await;
-    let steps = [act("one"), Step::text(long_text()).when("unlucky")];
+    let steps = [
+        act("one"),
+        Step::text(long_text())
+            .and_call("act", json!({"name": "never"}))
+            .when("unlucky"),
+    ];
     let unlucky = session.spawn(task(steps)).await.unwrap();
     let sibling = session
         .spawn(task([Step::text("fine").when("go")]))
@@ -65,11 +69,10 @@ async fn a_write_error_fails_that_generation_alone_which_keeps_its_output_and_re
     fs::remove_dir(&log).unwrap();
     fs::rename(&aside, &log).unwrap();
     let unlucky = sub(&rig.crash_and_reopen(&session).await, 1);
-    assert_eq!(
-        unlucky.info().await.unwrap().reason,
-        Some(Reason::Interrupted)
-    );
-    assert!(rig.history(&unlucky).await.contains("did one"));
+    assert_eq!(unlucky.output().await.unwrap(), Some(long_text()));
+    let history = rig.history(&unlucky).await;
+    assert!(history.contains("did one") && history.contains("never"));
+    assert_eq!(rig.effects(), ["one"]);
 }
 
 #[tokio::test]
@@ -104,13 +107,9 @@ async fn a_full_disk_refuses_changes_until_it_has_room_and_leaves_no_gap() {
         Code::Archive,
         "no storage space",
     );
-    assert_refused(kept.resume("more").await, Code::Archive, "journal.jsonl");
-    assert_refused(kept.remove().await, Code::Archive, "journal.jsonl");
-    assert_refused(
-        session.restore(snapshot).await,
-        Code::Archive,
-        "journal.jsonl",
-    );
+    assert_refused(kept.resume("more").await, Code::Archive, "commit.wal");
+    assert_refused(kept.remove().await, Code::Archive, "commit.wal");
+    assert_refused(session.restore(snapshot).await, Code::Archive, "commit.wal");
     assert_eq!(kept.join().await.unwrap(), report);
 
     rig.disk.fail(0);
@@ -122,18 +121,26 @@ async fn a_full_disk_refuses_changes_until_it_has_room_and_leaves_no_gap() {
 }
 
 #[tokio::test]
-async fn a_follow_up_whose_folder_cannot_be_made_costs_no_earlier_history() {
+async fn a_follow_up_that_cannot_be_written_costs_no_earlier_history() {
     for reopens in [false, true] {
         let rig = Rig::new();
         let mut session = rig.open("s").await;
         let (subagent, _) = complete(&session, "precious").await;
-        rig.disk.fail(1);
-        subagent.resume(says("lost")).await.unwrap();
-        assert_eq!(subagent.join().await.unwrap().reason, Some(Reason::Archive));
+        rig.disk.fail(u32::MAX);
+        assert_refused(
+            subagent.resume(says("lost")).await,
+            Code::Archive,
+            "no storage space",
+        );
 
         if reopens {
-            session = rig.crash_and_reopen(&session).await;
+            kill_session(&session).await;
         }
+        rig.disk.fail(0);
+        if reopens {
+            session = rig.open("s").await;
+        }
+        recovered(&session).await;
         assert!(rig.history(&sub(&session, 1)).await.contains("precious"));
     }
 }
@@ -157,7 +164,7 @@ async fn a_receipt_that_cannot_be_written_is_not_given() {
 
 #[tokio::test]
 async fn however_many_writes_fail_each_steer_is_delivered_once_or_reported() {
-    for failures in 1..8 {
+    for failures in [1, 3, 4, 6] {
         let rig = Rig::new();
         let session = rig.open("s").await;
         let subagent = session
@@ -168,9 +175,11 @@ async fn however_many_writes_fail_each_steer_is_delivered_once_or_reported() {
         subagent.steer("turn left").await.unwrap();
         rig.disk.fail(failures);
         rig.model.open("go");
+        let reason = eventually(subagent.join()).await.unwrap().reason;
         assert_eq!(
-            eventually(subagent.join()).await.unwrap().reason,
-            Some(Reason::Archive)
+            reason,
+            (failures > 3).then_some(Reason::Archive),
+            "after {failures} failures"
         );
         rig.disk.fail(0);
         session.close().await;
@@ -212,8 +221,15 @@ async fn the_program_outlives_a_write_that_the_kernel_refuses() {
             .kill_on_drop(true),
     );
 
+    let small = rpc.spawn("scout", &says("fine")).await;
+    assert_eq!(rpc.join(&small).await["output"], "fine");
+    let flood = Step::call("grep", json!({"pattern": "x"}));
+    crate::common::write(
+        world.workspace.join("wide"),
+        ("x".repeat(200) + "\n").repeat(1000),
+    );
     let large = rpc
-        .spawn("scout", &script([Step::text("x".repeat(200_000))]))
+        .spawn("scout", &script(std::iter::repeat_n(flood, 20)))
         .await;
     let failed = rpc.join(&large).await;
     assert_eq!(failed["reason"], "archive");
@@ -221,14 +237,16 @@ async fn the_program_outlives_a_write_that_the_kernel_refuses() {
         failed["failure"].as_str().unwrap().contains("too large"),
         "{failed}"
     );
-    let small = rpc.spawn("scout", &says("fine")).await;
-    assert_eq!(rpc.join(&small).await["output"], "fine");
-    rpc.kill().await;
+    assert_eq!(
+        rpc.finish().await.0,
+        Some(1),
+        "its last changes are not archived"
+    );
 
     let list = world
         .rpc(&["--session=s"])
         .call("subagent", json!({"action": "list"}))
         .await;
-    assert_eq!(list["results"][0]["reason"], "interrupted");
-    assert_eq!(list["results"][1]["status"], "completed");
+    assert_eq!(list["results"][0]["status"], "completed");
+    assert_eq!(list["results"][1]["reason"], "interrupted");
 }

@@ -282,10 +282,7 @@ async fn one_session(seed: u64) -> BTreeMap<String, usize> {
             until(|| !read().is_open()).await;
             archived = read();
         }
-        told.check(
-            &archived,
-            &json_lines(world.storage.join("s/journal.jsonl")),
-        );
+        told.check(&archived, &events_in(world.storage.join("s/journal.jsonl")));
     }
 
     let logs = contents(&world.storage)

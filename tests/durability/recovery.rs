@@ -29,13 +29,13 @@ async fn a_restart_gives_the_same_results_and_receipts_with_no_request() {
 }
 
 #[tokio::test]
-async fn a_follow_up_after_a_restart_has_the_whole_history_and_reads_only_one_checkpoint() {
+async fn a_follow_up_after_a_restart_has_the_whole_history_and_changes_no_earlier_run() {
     let rig = Rig::new();
     let session = rig.open("s").await;
     let (subagent, first) = complete(&session, "first").await;
     let second = follow_up(&subagent, "second").await;
-    let checkpoint = fs::read(folder(&second).join("checkpoint.json")).unwrap();
-    fs::remove_dir_all(folder(&first)).unwrap();
+    let earlier = || [&first, &second].map(|run| contents(folder(run)));
+    let before = earlier();
 
     let session = rig.crash_and_reopen(&session).await;
     assert_eq!(follow_up(&sub(&session, 1), "third").await.generation, 3);
@@ -45,10 +45,23 @@ async fn a_follow_up_after_a_restart_has_the_whole_history_and_reads_only_one_ch
         Vec::from_iter(request.user_messages()),
         ["first", "second", "third"].map(says)
     );
-    assert_eq!(
-        fs::read(folder(&second).join("checkpoint.json")).unwrap(),
-        checkpoint
-    );
+    assert_eq!(earlier(), before);
+}
+
+#[tokio::test]
+async fn the_archive_grows_no_faster_than_the_conversation() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let subagent = session.spawn(Task::new("doer", "Begin.")).await.unwrap();
+    for _ in 0..400 {
+        subagent.join().await.unwrap();
+        subagent.resume("x".repeat(2000)).await.unwrap();
+    }
+    assert_eq!(subagent.join().await.unwrap().status, Status::Completed);
+    assert_eq!(rig.last_request().messages.len(), 801);
+    session.close().await;
+    let bytes: usize = contents(&rig.storage).values().map(Vec::len).sum();
+    assert!(bytes < 5_000_000, "{bytes}");
 }
 
 #[tokio::test]
@@ -154,38 +167,6 @@ async fn crash_after_crash_keeps_each_step_and_each_steer_once() {
         assert_eq!(history.matches(&format!("steer {round}")).count(), 1);
     }
     assert_eq!(rig.effects().len(), 3);
-}
-
-#[tokio::test]
-async fn a_steer_that_reached_the_log_but_not_the_journal_is_undelivered_and_not_in_the_history() {
-    let rig = Rig::new();
-    let session = rig.open("s").await;
-    let subagent = session
-        .spawn(task([act("one").when("go"), Step::hang()]))
-        .await
-        .unwrap();
-    rig.until_requests(1).await;
-    subagent.steer("turn left").await.unwrap();
-    rig.model.open("go");
-    rig.until_requests(2).await;
-    kill_session(&session).await;
-    let journal = fs::read_to_string(rig.journal("s")).unwrap();
-    fs::write(
-        rig.journal("s"),
-        &journal[..journal.find("\"delivered\"").unwrap()],
-    )
-    .unwrap();
-
-    let subagent = sub(&rig.open("s").await, 1);
-    assert_eq!(
-        subagent.info().await.unwrap().undelivered,
-        ["turn left".into()]
-    );
-    let history = rig.history(&subagent).await;
-    assert!(
-        history.contains("did one") && !history.contains("turn left"),
-        "{history}"
-    );
 }
 
 #[tokio::test]

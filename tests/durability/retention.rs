@@ -28,6 +28,13 @@ fn left<const N: usize>(runs: [&Report; N]) -> [bool; N] {
     runs.map(|run| folder(run).exists())
 }
 
+/// A run that no record needs.
+async fn removed(session: &subagent::Session) -> Report {
+    let (subagent, report) = complete(session, "removed").await;
+    subagent.remove().await.unwrap();
+    report
+}
+
 /// Opens a session under these limits, and waits until the pass that this sets off is over.
 async fn clean_in_background(rig: &Rig, id: &str, retention: Retention) -> subagent::Session {
     let stamp = || fs::read(rig.storage.join(".cleanup")).unwrap_or_default();
@@ -61,6 +68,20 @@ async fn old_runs_go_with_the_folders_that_they_empty_and_the_journal_goes_last(
 }
 
 #[tokio::test]
+async fn a_run_is_as_old_as_the_latest_run_of_its_conversation() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let (subagent, first) = complete(&session, "first").await;
+    let second = follow_up(&subagent, "second").await;
+    session.close().await;
+
+    age(folder(&first), 40);
+    assert_eq!(rig.archive().prune(days(30)).runs, 0);
+    age(folder(&second), 31);
+    assert_eq!(rig.archive().prune(days(30)).runs, 2);
+}
+
+#[tokio::test]
 async fn an_expired_run_leaves_its_summary_in_a_young_journal() {
     let rig = Rig::new();
     age(folder(&rig.closed_session("s", "summary").await), 31);
@@ -78,8 +99,8 @@ async fn above_the_size_limit_superseded_runs_go_first_and_then_the_oldest() {
     let rig = Rig::new();
     let oldest = rig.closed_session("a", "oldest").await;
     let session = rig.open("b").await;
-    let (subagent, superseded) = complete(&session, "superseded").await;
-    let latest = follow_up(&subagent, "latest").await;
+    let superseded = removed(&session).await;
+    let (_, latest) = complete(&session, "latest").await;
     session.close().await;
     age(folder(&oldest), 9);
     age(folder(&superseded), 1);
@@ -107,8 +128,9 @@ async fn a_run_that_only_another_session_needs_is_not_superseded() {
         .restore(session.snapshot().await.unwrap())
         .await
         .unwrap();
-    let superseded = follow_up(&subagent, "superseded").await;
-    let latest = follow_up(&subagent, "latest").await;
+    subagent.remove().await.unwrap();
+    let superseded = removed(&session).await;
+    let (_, latest) = complete(&session, "latest").await;
     tokio::join!(session.close(), branch.close());
     age(folder(&shared), 9);
 
@@ -124,10 +146,9 @@ async fn a_run_that_only_another_session_needs_is_not_superseded() {
 async fn an_open_session_cleans_only_what_none_of_its_records_needs() {
     let rig = Rig::new();
     let session = rig.open("s").await;
-    let (subagent, superseded) = complete(&session, "superseded").await;
-    let checkpoint = follow_up(&subagent, "needed").await;
-    let (other, removed) = complete(&session, "removed").await;
-    other.remove().await.unwrap();
+    let (subagent, first) = complete(&session, "needed").await;
+    let second = follow_up(&subagent, "second").await;
+    let removed = removed(&session).await;
     subagent
         .resume(subagent::testkit::script([act("stuck")]))
         .await
@@ -136,10 +157,7 @@ async fn an_open_session_cleans_only_what_none_of_its_records_needs() {
     kill_session(&session).await;
 
     let session = clean_in_background(&rig, "s", bytes(1)).await;
-    assert_eq!(
-        left([&superseded, &checkpoint, &removed]),
-        [false, true, false]
-    );
+    assert_eq!(left([&first, &second, &removed]), [true, true, false]);
     let history = rig.history(&sub(&session, 1)).await;
     assert!(
         history.contains("needed") && history.contains("outcome unknown"),

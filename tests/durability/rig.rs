@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use subagent::{
     Agent, Archive, Code, Report, Result, Session, Subagent, Supervisor, SupervisorBuilder, Task,
+    store::Fact,
     testkit::{FaultyDisk, Scene, ScriptedModel, Step, kill_session, script},
     tool_fn,
 };
@@ -202,6 +203,18 @@ pub fn json_lines(path: impl AsRef<Path>) -> Vec<Value> {
     let text = fs::read_to_string(path).unwrap();
     let whole = text.split_inclusive('\n').filter(|l| l.ends_with('\n'));
     whole.map(|line| line.parse().expect(line)).collect()
+}
+
+/// The events that the lines of a journal stand for. A line that is no fact is `null`.
+pub fn events_in(journal: impl AsRef<Path>) -> Vec<Value> {
+    let event = |line| {
+        json!(
+            serde_json::from_value::<Fact>(line)
+                .ok()
+                .map(|fact| fact.event())
+        )
+    };
+    json_lines(journal).into_iter().map(event).collect()
 }
 
 /// Everything beneath `root`, with no link followed.

@@ -144,7 +144,7 @@ async fn a_snapshot_whose_runs_are_gone_keeps_its_summaries() {
         assert_refused(
             sub(&other, 1).resume("more").await,
             Code::NotResumable,
-            "gone",
+            "cannot be read",
         );
     }
 }

@@ -8,7 +8,9 @@ mod keys;
 mod providers;
 mod real_model;
 mod returning;
+mod stores;
 mod supervision;
+mod workers;
 mod worktrees;
 
 use std::sync::{

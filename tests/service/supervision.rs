@@ -159,6 +159,56 @@ async fn work_goes_on_within_its_limit_when_the_semaphore_and_the_archivist_die(
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn sessions_take_turns_at_the_slots_also_after_the_semaphore_has_died() {
+    for dies in [false, true] {
+        let model = ScriptedModel::new();
+        let (supervisor, greedy) = open(builder(&model).max_concurrent(1)).await;
+        let modest = supervisor.session("modest").await.unwrap();
+        let mut subagents = Vec::new();
+        for session in [&greedy, &greedy, &greedy, &greedy, &modest, &modest] {
+            let slow = Step::text("fine").after(Duration::from_secs(1));
+            subagents.push(session.spawn(task([slow])).await.unwrap());
+        }
+        if dies {
+            assert!(testkit::kill_semaphore(&supervisor).await);
+        }
+        futures::future::try_join_all(subagents.iter().map(|it| it.join()))
+            .await
+            .unwrap();
+
+        let log = model.log();
+        let is_modest =
+            |it: &Arc<testkit::Scene>| it.place.as_ref().unwrap().session == *modest.id();
+        let turns = Vec::from_iter(log.requests.iter().map(is_modest));
+        assert!(
+            turns[1..5].chunks(2).all(|pair| pair[0] != pair[1]),
+            "{turns:?}"
+        );
+        assert_eq!(log.most_open, 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_providers_pause_is_a_wait_that_holds_no_slot_and_stops_the_clock() {
+    let model = ScriptedModel::new();
+    let (supervisor, session) = open(builder(&model)).await;
+    let limited = task([Step::text("fine").once(Fault::RateLimit(10))]);
+    let subagent = session
+        .spawn(limited.timeout(Duration::from_secs(5)))
+        .await
+        .unwrap();
+    tokio::time::sleep(Duration::from_secs(6)).await;
+
+    let waits_for = subagent.info().await.unwrap().waiting_for;
+    assert!(
+        matches!(waits_for, Some(subagent::Wait::Provider { .. })),
+        "{waits_for:?}"
+    );
+    assert_eq!(testkit::slots_claimed(&supervisor), 0);
+    assert_completed(&subagent.join().await.unwrap(), "fine");
+}
+
 #[tokio::test]
 async fn a_dead_session_hangs_nobody_harms_no_other_and_opens_again() {
     let (model, storage) = (ScriptedModel::new(), tempfile::tempdir().unwrap());

@@ -99,8 +99,7 @@ pub async fn main(args: DemoArgs) -> Result<ExitCode> {
     let signals = Signals::listen(&host)?;
     host.session.prompt(Task::main(TASK)).await?;
     let ran = run::finish(&host, watcher, signals, vec![SubagentId::MAIN], false).await;
-    host.supervisor.shutdown().await;
-    ran
+    host.shut_down(ran).await
 }
 
 fn delegate(arguments: Value) -> Step {

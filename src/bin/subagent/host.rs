@@ -1,5 +1,7 @@
 //! The open session that a command works on.
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use subagent::{Session, Supervisor, Task, Thinking, config::Config};
 
@@ -77,6 +79,24 @@ impl Host {
             show::note(format_args!("session {}", host.session.id()));
         }
         Ok(host)
+    }
+
+    /// Shuts down after a command that ended with `code`, which is no success if the archive lacks
+    /// the session's last changes.
+    pub async fn shut_down(&self, code: Result<ExitCode>) -> Result<ExitCode> {
+        let Err(error) = self.supervisor.try_shutdown().await else {
+            return code;
+        };
+        show::note(format_args!(
+            "the session's last changes were not archived: {error}"
+        ));
+        code.map(|code| {
+            if code == ExitCode::SUCCESS {
+                ExitCode::FAILURE
+            } else {
+                code
+            }
+        })
     }
 
     /// Applies `--continue` to the subagents, and gives the ids of the top-level ones that go on.

@@ -19,7 +19,7 @@ pub type Guard = WorkerGuard;
 /// No session can have this name, since ids hold no dot.
 const FOLDER: &str = ".logs";
 /// Where each deletion is logged, which is kept at any level.
-const CLEANUP: &str = "subagent::store::retention";
+const CLEANUP: &str = "subagent::store::folder::retention";
 const DAYS_KEPT: usize = 7;
 
 /// Starts logging at the level in `SUBAGENT_LOG`, by default `warn`.

@@ -102,7 +102,7 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         code = signals.next() => Ok(code),
     };
     leaving.cancel();
-    host.supervisor.shutdown().await;
+    let code = host.shut_down(code).await;
     drop(served);
     output.flush(ready(())).await;
     code

@@ -121,11 +121,12 @@ pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
         let _ = tokio::time::timeout(stdio::LAST_CALLS, server.answer_all()).await;
         let _ = host.session.stop().await;
         server.answer_all().await;
-        host.supervisor.shutdown().await;
+        let code = host.shut_down(code.map_err(Into::into)).await;
         server.output.flush(server.subscription.join_next()).await;
+        code
     };
     tokio::select! {
-        () = wound_up => Ok(code?),
+        code = wound_up => code,
         code = signals.next() => Ok(code),
     }
 }

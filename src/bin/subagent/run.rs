@@ -99,8 +99,7 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
             .delete_session(host.session.id().as_str())
             .await;
     }
-    host.supervisor.shutdown().await;
-    ran
+    host.shut_down(ran).await
 }
 
 fn task(prompt: String, args: &RunArgs, deadline: Option<Instant>) -> Result<Task> {

@@ -335,7 +335,7 @@ proptest! {
                 }
             };
             answer(&mut conversation, pieces.into_iter().enumerate().map(part).collect(), &content);
-            steers.into_iter().for_each(|text| conversation.push(Message::User(text)));
+            steers.into_iter().for_each(|text| conversation.push(Message::User(text.into())));
 
             let body = conversation.body(api, &model);
             let prefix = before.strip_suffix(b"]}").unwrap();

@@ -6,8 +6,9 @@ use uuid::Uuid;
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Awaited, Bounds, Caller, Code, CompletionNotify, EventKind, Keyed, Limits, Notice, NoticeKind,
-    Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId, check_prompt,
+    Awaited, Bounds, Caller, Code, CompletionNotify, Detail, EventKind, Keyed, Limits, Notice,
+    NoticeKind, Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId,
+    Terms, check_prompt,
     text::{head, some_of},
 };
 
@@ -49,8 +50,13 @@ pub struct NewSubagent<'a> {
 }
 
 impl Followup<'_> {
-    fn start(self, subagent: SubagentId, initiated_by: Party, payer: SubagentId) -> Box<Start> {
-        Box::new(Start {
+    fn start(
+        self,
+        subagent: SubagentId,
+        initiated_by: Party,
+        payer: SubagentId,
+    ) -> (Box<Start>, Terms) {
+        let start = Box::new(Start {
             run: RunId {
                 session: self.session.clone(),
                 subagent,
@@ -64,11 +70,14 @@ impl Followup<'_> {
             },
             setup: self.setup,
             workspace: self.workspace,
+        });
+        let terms = Terms {
             awaited: None,
             keyed: self.keyed,
             bounds: self.bounds,
             ceiling: self.ceiling,
-        })
+        };
+        (start, terms)
     }
 }
 
@@ -199,7 +208,8 @@ impl Tree {
     }
 
     pub(super) fn gets_notices(&self, caller: Caller, limits: &Limits) -> bool {
-        let can_act = caller.generation.is_none() || self.records[&caller.id].manages_children();
+        let can_act =
+            caller.generation.is_none() || self.records[&caller.id].setup.manages_children();
         caller.party == Party::User || can_act && limits.completion_notify != CompletionNotify::None
     }
 
@@ -266,15 +276,9 @@ impl Rules<'_> {
             .into_iter()
             .flat_map(|id| self.remove_subtree(id))
             .collect();
-        let mut start = new.first.start(id, caller.party, payer);
-        start.awaited = new.awaited;
-        let spawned = EventKind::Spawned {
-            parent: caller.id,
-            label: head(new.label.trim(), 120).into(),
-            key: start.keyed.as_ref().map(|keyed| keyed.key.clone()),
-            start,
-        };
-        self.emit_for(id, 1, spawned);
+        let (start, mut terms) = new.first.start(id, caller.party, payer);
+        terms.awaited = new.awaited;
+        self.first_generation(caller.id, head(new.label.trim(), 120), (start, terms));
         Ok((id, removed))
     }
 
@@ -295,28 +299,20 @@ impl Rules<'_> {
             Some(false) => return Err(Code::Active.with("the main agent is at work: steer it")),
             Some(true) => {
                 // Children that were continued without it would work on for nobody.
-                if !start.setup.has_tool(SUBAGENT_TOOL) {
+                if !start.0.setup.has_tool(SUBAGENT_TOOL) {
                     for child in Vec::from_iter(self.tree.dependents(MAIN).map(|it| it.id)) {
                         self.end(child, Reason::ParentEnded.because("main has moved on"));
                     }
                 }
                 self.next_generation(MAIN, false, start);
             }
-            None => {
-                let spawned = EventKind::Spawned {
-                    parent: MAIN,
-                    label: "main".into(),
-                    key: start.keyed.as_ref().map(|keyed| keyed.key.clone()),
-                    start,
-                };
-                self.emit_for(MAIN, 1, spawned);
-            }
+            None => self.first_generation(MAIN, "main", start),
         }
         Ok(())
     }
 
     /// Carries on work that was [cut off](Tree::cut_off), unless its parent has moved on.
-    pub fn carry_on(&mut self, id: SubagentId, next: Followup) -> Result<()> {
+    pub fn continue_work(&mut self, id: SubagentId, next: Followup) -> Result<()> {
         let parent_works = |record: &Record| self.tree.records[&record.parent].latest.goes_on();
         let record = self.tree.get(id).filter(|record| {
             record.latest.is_cut_off()
@@ -328,18 +324,52 @@ impl Rules<'_> {
         if payer.is_some_and(|payer| !payer.goes_on() && !payer.has_ended()) {
             return Err(moved_on());
         }
-        let mut start = next.start(id, latest.initiated_by, latest.payer);
-        (start.prompt, start.awaited) = (latest.prompt.clone(), latest.awaited.clone());
-        self.next_generation(id, true, start);
+        let (mut start, mut terms) = next.start(id, latest.initiated_by, latest.payer);
+        (start.prompt, terms.awaited) = (latest.prompt.clone(), latest.awaited.clone());
+        self.next_generation(id, true, (start, terms));
         Ok(())
     }
 
-    fn next_generation(&mut self, id: SubagentId, continued: bool, start: Box<Start>) {
+    fn first_generation(
+        &mut self,
+        parent: SubagentId,
+        label: &str,
+        (start, terms): (Box<Start>, Terms),
+    ) {
+        let (id, key) = (
+            start.run.subagent,
+            terms.keyed.as_ref().map(|it| it.key.clone()),
+        );
+        let label = label.into();
+        self.emit_start(
+            id,
+            1,
+            EventKind::Spawned {
+                parent,
+                label,
+                key,
+                start,
+            },
+            terms,
+        );
+    }
+
+    fn emit_start(&mut self, id: SubagentId, generation: u32, kind: EventKind, terms: Terms) {
+        let detail = (terms != Terms::default()).then(|| Detail::Terms(terms.into()));
+        self.emit_with(id, generation, kind, detail);
+    }
+
+    fn next_generation(
+        &mut self,
+        id: SubagentId,
+        continued: bool,
+        (start, terms): (Box<Start>, Terms),
+    ) {
         if !continued {
             self.withdraw_children(id);
         }
         let number = self.tree.records[&id].latest.number.saturating_add(1);
-        self.emit_for(id, number, EventKind::Resumed { continued, start });
+        self.emit_start(id, number, EventKind::Resumed { continued, start }, terms);
     }
 
     pub fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<()> {

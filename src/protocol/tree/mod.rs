@@ -1,6 +1,6 @@
 //! The facts of one session.
 //!
-//! [`Rules`] turns a request into events, and [`Tree::apply`] is the only thing that changes a
+//! [`Rules`] turns a request into facts, and [`Tree::apply`] is the only thing that changes a
 //! tree, both live and when a journal is replayed. The rules keep these true:
 //!
 //! 1. A generation gets one `Ending` and then one `Ended`.
@@ -29,12 +29,12 @@ use std::{
 pub(crate) use calls::{Access, Followup, NewSubagent};
 pub(crate) use keys::{KeyHash, KnownKey, hash_key};
 use keys::{Keys, Retired};
-pub(crate) use record::{Generation, History, Log, Record};
+pub(crate) use record::{Generation, Record};
 pub(crate) use rules::Rules;
 use serde::{Deserialize, Serialize};
-pub(crate) use turns::AtAnswer;
+pub(crate) use turns::{AtAnswer, PREVIEW_BYTES};
 
-use super::{Bounds, DEEPEST, Event, EventKind, Party, SubagentId, Timestamp, Usage};
+use super::{Bounds, DEEPEST, EventKind, Fact, Party, SubagentId, Timestamp, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(into = "Stored", try_from = "Stored")]
@@ -80,7 +80,7 @@ impl Index {
 }
 
 impl Tree {
-    /// The number of the last event.
+    /// The number of the last fact.
     pub fn seq(&self) -> u64 {
         self.seq
     }
@@ -93,6 +93,11 @@ impl Tree {
     /// How many subagents are on record. The main agent is none.
     pub fn len(&self) -> usize {
         self.children.0.len()
+    }
+
+    /// How many records and retired keys its stored form has.
+    pub fn entries(&self) -> usize {
+        self.len() + self.keys.retired.len()
     }
 
     pub fn get(&self, id: SubagentId) -> Option<&Arc<Record>> {
@@ -127,6 +132,12 @@ impl Tree {
             stack.extend(self.children.under(next).rev());
             Some(&self.records[&next])
         })
+    }
+
+    /// The main agent, if there is one, and then every subagent, depth first.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Record>> {
+        let main = self.get(SubagentId::MAIN).into_iter();
+        main.chain(self.descendants(SubagentId::MAIN))
     }
 
     /// `id` and the subagents above it, nearest first. Its length is the depth of `id`.
@@ -185,6 +196,18 @@ impl Tree {
         keyed
     }
 
+    /// Changes a record in a way that no index depends on, and that is no fact.
+    pub fn amend(&mut self, id: SubagentId, change: impl FnOnce(&mut Record)) {
+        self.records.get_mut(&id).map(Arc::make_mut).map(change);
+    }
+
+    /// Sees to it that no new subagent gets `id` or a lower one. Says whether one could have.
+    pub fn reserve_ids(&mut self, id: SubagentId) -> bool {
+        let was_free = id.0 > self.last_id;
+        self.last_id = self.last_id.max(id.0);
+        was_free
+    }
+
     /// The same counters, and no records.
     pub fn without_records(&self) -> Self {
         let mut tree = Self {
@@ -212,15 +235,15 @@ impl Tree {
         Ok(())
     }
 
-    /// Whether `event` can come next. The rules make no other kind, but a journal may be damaged.
-    pub fn admits(&self, event: &Event) -> bool {
-        let id = event.subagent_id;
-        let fits = match &event.kind {
+    /// Whether `fact` can come next. The rules make no other kind, but a journal may be damaged.
+    pub fn admits(&self, fact: &Fact) -> bool {
+        let id = fact.subagent_id;
+        let fits = match &fact.kind {
             EventKind::Spawned { parent, .. } => self.has_room_for(id, *parent),
             EventKind::Restored => true,
             _ => self.records.contains_key(&id),
         };
-        fits && event.seq == self.seq + 1
+        fits && fact.seq == self.seq + 1
     }
 
     fn has_room_for(&self, id: SubagentId, parent: SubagentId) -> bool {
@@ -228,23 +251,23 @@ impl Tree {
         placed && self.get(id).is_none() && self.lineage(parent).count() < DEEPEST
     }
 
-    pub fn apply(&mut self, event: &Event) {
-        self.seq = event.seq;
-        let id = event.subagent_id;
-        if let Some(workspace) = event.new_workspace() {
+    pub fn apply(&mut self, fact: &Fact) {
+        self.seq = fact.seq;
+        let id = fact.subagent_id;
+        if let Some(workspace) = fact.new_workspace() {
             self.workspace = Some(workspace.clone());
         }
-        if let EventKind::Spawned { start, .. } | EventKind::Resumed { start, .. } = &event.kind {
-            self.bounds = start.bounds.clone().or(self.bounds.take());
+        if let Some(bounds) = &fact.terms().bounds {
+            self.bounds = Some(bounds.clone());
         }
-        match &event.kind {
+        match &fact.kind {
             EventKind::Spawned {
                 parent,
                 label,
                 key,
                 start,
-            } => return self.insert(Record::new(event, *parent, label, key, start).into()),
-            EventKind::Removed => return self.remove(id, event.at),
+            } => return self.insert(Record::new(fact, *parent, label, key, start).into()),
+            EventKind::Removed => return self.remove(id, fact.at),
             EventKind::Restored => return,
             EventKind::Requested { .. } => self.charge(id, 1, Usage::default()),
             EventKind::Used { usage } => self.charge(id, 0, *usage),
@@ -257,19 +280,19 @@ impl Tree {
         // Each prompt of the main agent has a key of its own.
         let is_prompt = id == SubagentId::MAIN
             && matches!(
-                event.kind,
+                fact.kind,
                 EventKind::Resumed {
                     continued: false,
                     ..
                 }
             );
         if is_prompt {
-            self.keys.retire(record, event.at);
+            self.keys.retire(record, fact.at);
         }
-        record.apply(event);
+        record.apply(fact);
         if is_prompt {
             self.keys.insert(record);
-        } else if matches!(&event.kind, EventKind::Ended { outcome, .. } if !outcome.is_final()) {
+        } else if matches!(&fact.kind, EventKind::Ended { outcome, .. } if !outcome.is_final()) {
             record.latest.ceiling = record.latest.ceiling.take().or(self.bounds.clone());
         }
         if before != Self::memberships(record) {

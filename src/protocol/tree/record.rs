@@ -1,12 +1,12 @@
-//! What a session knows of one subagent, and how each event changes it.
+//! What a session knows of one subagent, and how each fact changes it.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{
-    Awaited, Bounds, Code, Estimate, Event, EventKind, NoticeKind, Outcome, Party, Past, Reason,
-    Result, RunId, SUBAGENT_TOOL, Saved, Setup, Start, Status, SubagentId, Timestamp, Usage,
+    Awaited, Bounds, Code, Estimate, EventKind, Fact, History, NoticeKind, Outcome, Party, Past,
+    Reason, Result, RunId, Saved, Setup, Start, Status, SubagentId, Timestamp, Usage, Wait,
     Worktree, is_zero, text,
 };
 
@@ -29,6 +29,9 @@ pub struct Record {
     pub setup: Arc<Setup>,
     /// What a follow-up continues from. While a generation is active, what that one began with.
     pub history: History,
+    /// The store could not give that history when it was last asked, which may pass.
+    #[serde(skip)]
+    pub is_unreadable: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worktree: Option<Box<Worktree>>,
     /// Over all its generations and everything that was ever beneath it.
@@ -62,8 +65,6 @@ pub struct Generation {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preview: Option<Arc<str>>,
     pub output_bytes: usize,
-    /// The last event that vouches for a line of its log. See [`Log::upto`].
-    pub committed: u64,
     pub turns: u32,
     pub tool_calls: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -96,6 +97,8 @@ pub struct Generation {
     /// Its request in flight.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_flight: Option<Estimate>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wait: Option<Wait>,
     /// Matters only while it is active, and no generation stays active through a reopening.
     #[serde(skip)]
     pub live: Live,
@@ -140,53 +143,21 @@ pub struct News {
     pub host_only: bool,
 }
 
-/// Where a history is: a checkpoint, then the logs of any runs that were cut off after it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct History {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub checkpoint: Option<RunId>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub logs: Vec<Log>,
-    /// It came from a snapshot, so another branch may have run the calls that it shows as unstarted.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub branched: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Log {
-    pub run: RunId,
-    /// A line that carries a steering message, a notice or a receipt names its event, and counts
-    /// only if the journal got that far. So the two files agree wherever the process died.
-    pub upto: u64,
-}
-
-impl History {
-    pub fn exists(&self) -> bool {
-        self.runs().next().is_some()
-    }
-
-    pub fn runs(&self) -> impl Iterator<Item = &RunId> {
-        let logs = self.logs.iter().map(|log| &log.run);
-        self.checkpoint.iter().chain(logs)
-    }
-}
-
 impl Generation {
-    fn new(number: u32, start: &Start, at: Timestamp) -> Self {
+    fn new(fact: &Fact, start: &Start) -> Self {
         Self {
-            number,
+            number: fact.generation,
             run: start.run.clone(),
             initiated_by: start.initiated_by,
             payer: start.payer,
             prompt: start.prompt.clone(),
-            awaited: start.awaited.clone(),
+            awaited: fact.terms().awaited.clone(),
             started_at: None,
             finished_at: None,
-            last_activity_at: at,
+            last_activity_at: fact.at,
             outcome: None,
             preview: None,
             output_bytes: 0,
-            committed: 0,
             turns: 0,
             tool_calls: 0,
             last_tool: None,
@@ -199,9 +170,10 @@ impl Generation {
             receipts: Vec::new(),
             followed: false,
             withdrawn: false,
-            ceiling: start.ceiling.clone(),
+            ceiling: fact.terms().ceiling.clone(),
             effort: Effort::default(),
             in_flight: None,
+            wait: None,
             live: Live::default(),
         }
     }
@@ -256,27 +228,28 @@ impl Record {
     }
 
     pub fn new(
-        event: &Event,
+        fact: &Fact,
         parent: SubagentId,
         label: &Arc<str>,
         key: &Option<Arc<str>>,
         start: &Start,
     ) -> Self {
         let mut record = Self {
-            id: event.subagent_id,
+            id: fact.subagent_id,
             parent,
             label: label.clone(),
             key: key.clone(),
-            keyed_task: start.keyed.as_ref().map(|keyed| keyed.task),
+            keyed_task: fact.terms().keyed.as_ref().map(|keyed| keyed.task),
             setup: start.setup.clone(),
             history: History::default(),
+            is_unreadable: false,
             worktree: None,
             subtree_usage: Usage::default(),
-            latest: Generation::new(event.generation, start, event.at),
+            latest: Generation::new(fact, start),
             earlier: Vec::new(),
             news: Vec::new(),
         };
-        record.announce_start(event.at);
+        record.announce_start(fact.at);
         record
     }
 
@@ -306,12 +279,6 @@ impl Record {
         is_done_with && latest.has_ended() && !latest.is_cut_off()
     }
 
-    /// Whether its model has the `subagent` tool. One without could do nothing about a notice or
-    /// a list of its children, and is given neither.
-    pub fn manages_children(&self) -> bool {
-        self.setup.has_tool(SUBAGENT_TOOL)
-    }
-
     /// Whether its parent began its latest generation. The root's children may be the host's or the
     /// user's instead of the main agent's.
     pub fn works_for_parent(&self) -> bool {
@@ -327,33 +294,33 @@ impl Record {
         self.parent == SubagentId::MAIN && self.id != SubagentId::MAIN
     }
 
-    pub fn apply(&mut self, event: &Event) {
-        let (at, latest) = (event.at, &mut self.latest);
-        if latest.goes_on() && !matches!(event.kind, EventKind::Ending { .. }) {
+    pub fn apply(&mut self, fact: &Fact) {
+        let (at, latest) = (fact.at, &mut self.latest);
+        if latest.goes_on() && !matches!(fact.kind, EventKind::Ending { .. }) {
             latest.last_activity_at = at;
         }
         if matches!(
-            event.kind,
+            fact.kind,
             EventKind::Said { .. } | EventKind::ToolStarted { .. } | EventKind::ToolFinished { .. }
         ) {
             // Text that is said while it ends is half a reply.
             latest.effort.asking &= !latest.goes_on();
         }
-        match &event.kind {
-            EventKind::Resumed { continued, start } => self.resume(event, start, *continued),
+        match &fact.kind {
+            EventKind::Resumed { continued, start } => self.resume(fact, start, *continued),
             EventKind::Working => {
                 latest.started_at.get_or_insert(at);
-                latest.effort.working_since = Some(at);
+                (latest.effort.working_since, latest.wait) = (Some(at), None);
             }
             EventKind::Waiting => {
                 latest.effort.worked_ms = latest.worked_ms(at);
-                latest.effort.working_since = None;
+                (latest.effort.working_since, latest.wait) = (None, fact.wait());
             }
             EventKind::Worktree { worktree } => self.worktree.clone_from(worktree),
             EventKind::Requested { turn } => {
                 latest.turns += u32::from(*turn);
                 latest.effort.asking |= *turn;
-                latest.in_flight = event.estimate;
+                latest.in_flight = fact.estimate();
             }
             EventKind::Warned => latest.live.warned = true,
             EventKind::Used { usage } => {
@@ -368,7 +335,6 @@ impl Record {
                 latest.tool_calls += 1;
                 latest.last_tool = Some(tool.clone());
             }
-            EventKind::ToolFinished { .. } => latest.committed = event.seq,
             EventKind::Steered { by, message } => {
                 latest.steers.push(message.clone());
                 latest.live.steers_accepted += 1;
@@ -378,14 +344,12 @@ impl Record {
                 }
             }
             EventKind::Delivered => {
-                latest.committed = event.seq;
                 for message in std::mem::take(&mut latest.steers) {
                     let start = text::head(&message, REMEMBERED_BYTES);
                     remember(&mut latest.delivered, start.into());
                 }
             }
-            EventKind::Returned { messages, upto } => {
-                latest.committed = *upto;
+            EventKind::Returned { messages, .. } => {
                 latest
                     .delivered
                     .truncate(latest.delivered.len().saturating_sub(messages.len()));
@@ -407,26 +371,28 @@ impl Record {
             } => {
                 latest.receipts.retain(|other| !receipt || other != party);
                 for kind in notices {
-                    self.announce_again(*party, *kind, event);
+                    self.announce_again(*party, *kind, fact);
                 }
             }
-            EventKind::HistoryLost => self.history = History::default(),
-            EventKind::Told { party } => self.clear_news(*party, event.generation),
+            EventKind::HistoryLost => self.is_unreadable = true,
+            EventKind::Told { party } => self.clear_news(*party, fact.generation),
             EventKind::Collected { party } => {
                 latest.receipts.push(*party);
-                self.clear_news(*party, event.generation);
+                self.clear_news(*party, fact.generation);
             }
             EventKind::Spawned { .. }
+            | EventKind::ToolFinished { .. }
             | EventKind::Compacted
+            | EventKind::Noted
             | EventKind::Removed
             | EventKind::Restored => {}
         }
     }
 
-    fn resume(&mut self, event: &Event, start: &Start, continued: bool) {
-        let next = Generation::new(event.generation, start, event.at);
+    fn resume(&mut self, fact: &Fact, start: &Start, continued: bool) {
+        let next = Generation::new(fact, start);
         let last = std::mem::replace(&mut self.latest, next);
-        self.setup = start.setup.clone();
+        (self.setup, self.is_unreadable) = (start.setup.clone(), false);
         let past = Past {
             generation: last.number,
             initiated_by: last.initiated_by,
@@ -441,7 +407,11 @@ impl Record {
             news.kind == NoticeKind::Finished && !superseded
         });
         if self.id == SubagentId::MAIN && !continued {
-            let keyed = start.keyed.clone().map(|keyed| (keyed.key, keyed.task));
+            let keyed = fact
+                .terms()
+                .keyed
+                .clone()
+                .map(|keyed| (keyed.key, keyed.task));
             (self.key, self.keyed_task) = keyed.unzip();
         }
         if continued {
@@ -452,14 +422,14 @@ impl Record {
                 worked_ms: last.effort.worked_ms,
                 ..Effort::default()
             };
-            self.latest.spent = last.spent;
+            (self.latest.spent, self.latest.wait) = (last.spent, last.wait);
             // If whoever began the last generation has collected it, they have these back.
             if !last.receipts.contains(&last.initiated_by) {
                 self.latest.live.steers_accepted = last.steers.len() as u32;
                 self.latest.steers = last.steers;
             }
         }
-        self.announce_start(event.at);
+        self.announce_start(fact.at);
     }
 
     fn announce_start(&mut self, at: Timestamp) {
@@ -477,21 +447,13 @@ impl Record {
         (latest.finished_at, latest.effort.working_since) = (Some(finished_at), None);
         latest.in_flight = None;
         if outcome.is_final() {
-            (latest.effort, latest.ceiling) = Default::default();
+            (latest.effort, latest.ceiling, latest.wait) = Default::default();
         }
         latest.outcome = Some(outcome.clone());
         latest.live = Live::default();
         match saved {
-            Saved::Checkpoint => {
-                self.history = History {
-                    checkpoint: Some(latest.run.clone()),
-                    ..History::default()
-                };
-            }
-            Saved::Log => self.history.logs.push(Log {
-                run: latest.run.clone(),
-                upto: latest.committed,
-            }),
+            Saved::Checkpoint => self.history = History::at(latest.run.clone()),
+            Saved::Log => self.history.push_log(&latest.run),
             Saved::Unchanged => {}
             Saved::Lost => self.history = History::default(),
         }
@@ -528,19 +490,19 @@ impl Record {
         });
     }
 
-    fn announce_again(&mut self, to: Party, kind: NoticeKind, event: &Event) {
+    fn announce_again(&mut self, to: Party, kind: NoticeKind, fact: &Fact) {
         let past = self
             .earlier
             .iter()
-            .find(|past| past.generation == event.generation);
+            .find(|past| past.generation == fact.generation);
         let status = past.map_or(self.latest.status(), |past| past.status);
         self.announce(
             to,
             kind,
             (kind == NoticeKind::Finished).then_some(status),
-            event.at,
+            fact.at,
         );
-        self.news.last_mut().expect("one was just added").generation = event.generation;
+        self.news.last_mut().expect("one was just added").generation = fact.generation;
     }
 
     fn clear_news(&mut self, party: Party, generation: u32) {

@@ -4,19 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Record, Tree, record::interrupted};
 use crate::protocol::{
-    Estimate, Event, EventKind, Limits, Outcome, Reason, RestartPolicy, RunId, Saved, SubagentId,
-    Timestamp,
+    Detail, EventKind, Fact, Limits, Outcome, Reason, RestartPolicy, Saved, SubagentId, Timestamp,
 };
 
 /// One step of a session: decisions about `tree` at the instant `now`.
 ///
-/// A decision that is refused emits nothing. The others apply each event as they emit it, so the
+/// A decision that is refused emits nothing. The others apply each fact as they emit it, so the
 /// next decision already sees it.
 pub struct Rules<'a> {
     pub tree: &'a mut Tree,
     pub limits: &'a Limits,
     pub now: Timestamp,
-    pub events: &'a mut Vec<Event>,
+    pub facts: &'a mut Vec<Fact>,
 }
 
 impl Rules<'_> {
@@ -35,18 +34,18 @@ impl Rules<'_> {
         id: SubagentId,
         generation: u32,
         kind: EventKind,
-        estimate: Option<Estimate>,
+        detail: Option<Detail>,
     ) {
-        let event = Event {
+        let fact = Fact {
             seq: self.tree.seq + 1,
             at: self.now,
             subagent_id: id,
             generation,
             kind,
-            estimate,
+            detail,
         };
-        self.tree.apply(&event);
-        self.events.push(event);
+        self.tree.apply(&fact);
+        self.facts.push(fact);
     }
 
     /// Decides how `id` ends and cancels everything that depends on it. The first cause wins.
@@ -187,13 +186,6 @@ impl Rules<'_> {
         self.emit(id, EventKind::Ended { outcome, history });
     }
 
-    /// Notes that the history which `id` had after `run` cannot be read.
-    pub fn lose_history(&mut self, id: SubagentId, run: &RunId) {
-        if self.tree.get(id).is_some_and(|r| r.latest.run == *run) {
-            self.emit(id, EventKind::HistoryLost);
-        }
-    }
-
     fn ids_where(&self, wanted: impl Fn(&Record) -> bool) -> Vec<SubagentId> {
         let records = self.tree.records().filter(|record| wanted(record));
         records.map(|record| record.id).collect()
@@ -201,6 +193,18 @@ impl Rules<'_> {
 }
 
 impl Tree {
+    /// [`Rules::interrupt`], for a tree whose facts nobody stores.
+    pub fn interrupt(&mut self, saved: Saved, now: Timestamp) {
+        let (limits, facts) = (&Limits::default(), &mut Vec::new());
+        Rules {
+            tree: self,
+            limits,
+            now,
+            facts,
+        }
+        .interrupt(saved);
+    }
+
     /// Whether the end of `id` is decided and nothing that depends on it is active.
     pub fn can_finish(&self, id: SubagentId) -> bool {
         let ending = |r: &Arc<Record>| !r.latest.goes_on() && !r.latest.has_ended();

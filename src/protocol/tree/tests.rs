@@ -40,7 +40,6 @@ enum Action {
     // What befalls a session.
     ShutDown,
     Reopen,
-    LoseHistory,
 }
 
 /// An action, and numbers from which to choose who takes it, on whom and how.
@@ -73,7 +72,6 @@ fn scenarios() -> impl Strategy<Value = (Limits, Vec<Operation>)> {
         (Finish, 16),
         (ShutDown, 1),
         (Reopen, 1),
-        (LoseHistory, 1),
     ];
     let actions = weights.map(|(action, weight)| vec![action; weight]);
     let number = || 0..5040_usize;
@@ -106,13 +104,13 @@ fn scenarios() -> impl Strategy<Value = (Limits, Vec<Operation>)> {
     (limits, prop::collection::vec(operation, 0..200))
 }
 
-/// A session's rules, called as its actor calls them.
+/// A session's rules, called as its machine calls them.
 #[derive(Default)]
 struct Session {
     tree: Tree,
     limits: Limits,
     now: Timestamp,
-    events: Vec<Event>,
+    events: Vec<Fact>,
     /// Each `finished` notice so far, and to whom it went.
     told: Vec<(SubagentId, u32, Party)>,
 }
@@ -177,7 +175,7 @@ impl Session {
             tree: &mut self.tree,
             limits: &self.limits,
             now: self.now,
-            events: &mut self.events,
+            facts: &mut self.events,
         };
         let mut notices = Vec::new();
         let id = target.as_ref().map_or(MAIN, |record| record.id);
@@ -202,7 +200,7 @@ impl Session {
             (Reopen, _) => rules.interrupt(Saved::Log),
             (_, None) => {}
             (Resume, _) => rules.resume(caller, id, next)?,
-            (CarryOn, _) => rules.carry_on(id, next)?,
+            (CarryOn, _) => rules.continue_work(id, next)?,
             (Steer, _) => rules.steer(caller, id, text)?,
             (Cancel, _) => rules.cancel(caller, id)?,
             (Remove, _) => drop(rules.remove(caller, id)?),
@@ -211,12 +209,10 @@ impl Session {
                 rules.collect(caller, &latest.run);
             }
             (Inspect, Some(latest)) => rules.make_aware(caller, &latest.run),
-            (LoseHistory, Some(latest)) => rules.lose_history(id, &latest.run),
             (Turn, _) => {
-                rules.set_working(id, true);
-                if let Some(delivery) =
-                    rules.begin_turn(id, variant.is_multiple_of(2), false, Estimate(1, 0.0))
-                {
+                rules.work(id);
+                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2), true) {
+                    rules.request(id, true, Estimate(1, 0.0)).unwrap();
                     notices = delivery.notices;
                     let usage = Usage {
                         input: variant as u64,
@@ -228,9 +224,11 @@ impl Session {
             }
             (Answer, _) => {
                 rules.say(id, text);
-                rules.conclude(id);
+                if rules.tree.at_answer(id, rules.limits, rules.now) == AtAnswer::Finish {
+                    rules.complete(id);
+                }
             }
-            (Wait, _) => rules.set_working(id, false),
+            (Wait, _) => rules.wait(id, Some(crate::protocol::Wait::Children)),
             (Crash, _) => {
                 let policy = RestartPolicy {
                     max_restarts: 1,
@@ -415,7 +413,7 @@ fn a_receipt_for_a_generation_that_was_replaced_is_not_set() {
             tree: &mut tree,
             limits: &session.limits,
             now: session.now,
-            events: &mut events,
+            facts: &mut events,
         };
         let is_latest = |run: &RunId| session.tree.records().any(|it| it.latest.run == *run);
         for event in &session.events {

@@ -1,24 +1,21 @@
 //! Decisions about a generation's own progress: clock, turns, budget and final answer.
 
-use std::{sync::Arc, time::Duration};
-
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Caller, CompletionNotify, Estimate, EventKind, Limits, Notice, NoticeKind, Outcome, Reason,
-    SubagentId, Timestamp, text,
+    Caller, CompletionNotify, Detail, Estimate, EventKind, Limits, Notice, NoticeKind, Outcome,
+    Reason, SubagentId, Timestamp, Wait, text,
 };
 
 /// The most of an output that a record and the journal hold.
-const PREVIEW_BYTES: usize = 2048;
+pub const PREVIEW_BYTES: usize = 2048;
 /// How long a notice waits for those of siblings, so that they cost one turn together.
 const GATHER_MS: u64 = 200;
 /// The share of a budget after which a model is told to wrap up.
 const WRAP_UP_SHARE: f64 = 0.9;
 
-/// What enters a history at the beginning of a turn.
+/// What enters a history at the beginning of a turn, besides steering messages.
 #[derive(Debug, Default)]
 pub struct Delivery {
-    pub steers: Vec<Arc<str>>,
     pub notices: Vec<Notice>,
     pub wrap_up: bool,
 }
@@ -52,8 +49,8 @@ impl Record {
     }
 
     /// The limit on each request and tool call of the main agent, whose working time has none.
-    pub fn step_timeout(&self, limits: &Limits) -> Option<Duration> {
-        (self.id == SubagentId::MAIN).then(|| Duration::from_millis(self.limits(limits).timeout_ms))
+    pub fn step_timeout_ms(&self, limits: &Limits) -> Option<u64> {
+        (self.id == SubagentId::MAIN).then(|| self.limits(limits).timeout_ms)
     }
 }
 
@@ -76,15 +73,14 @@ impl Tree {
     }
 
     /// The most spent share of any of the budgets that `id` draws on, and that budget's setting.
-    /// `unsent` requests of its own have been counted already, and are left out.
-    fn most_spent(&self, id: SubagentId, limits: &Limits, unsent: u64) -> (f64, &'static str) {
+    fn most_spent(&self, id: SubagentId, limits: &Limits) -> (f64, &'static str) {
         let limits = self.records[&id].limits(limits);
         let payer = self.get(self.records[&id].latest.payer);
         let spent = payer.map(|payer| payer.latest.spent).unwrap_or_default();
         let float = |count: u64| count as f64;
         let budgets = [
             (
-                float(spent.requests.saturating_sub(unsent)),
+                float(spent.requests),
                 Some(float(limits.max_requests)),
                 "maxRequests",
             ),
@@ -106,80 +102,77 @@ impl Tree {
 
 /// These take the id of a generation that [goes on](super::record::Generation::goes_on).
 impl Rules<'_> {
-    /// Starts or stops the clock.
-    pub fn set_working(&mut self, id: SubagentId, working: bool) {
-        match (self.tree.records[&id].latest.effort.working_since, working) {
-            (None, true) => self.emit(id, EventKind::Working),
-            (Some(_), false) => self.emit(id, EventKind::Waiting),
-            _ => {}
+    /// Starts the clock.
+    pub fn work(&mut self, id: SubagentId) {
+        if self.tree.records[&id].latest.effort.working_since.is_none() {
+            self.emit(id, EventKind::Working);
         }
     }
 
-    /// Counts a turn and its request, and hands over what the model has to hear first. Without a
-    /// turn or a budget left, it ends the generation instead.
+    /// Stops the clock. Without a `wait`, the cause is a drain.
+    pub fn wait(&mut self, id: SubagentId, wait: Option<Wait>) {
+        let latest = &self.tree.records[&id].latest;
+        let waits_for_another = latest.wait.zip(wait).is_some_and(|(old, new)| old != new);
+        if latest.effort.working_since.is_some() || waits_for_another {
+            self.emit_with(
+                id,
+                latest.number,
+                EventKind::Waiting,
+                wait.map(Detail::Wait),
+            );
+        }
+    }
+
+    /// Hands over what the model has to hear before a turn, and marks the waiting steering messages
+    /// as delivered. Without a turn or a budget left, it ends the generation instead.
     ///
-    /// An `idle` model has nothing in hand, so it hears of ended children in any mode. A turn
-    /// that begins `again`, after a crash, costs only its request.
-    pub fn begin_turn(
-        &mut self,
-        id: SubagentId,
-        idle: bool,
-        again: bool,
-        estimate: Estimate,
-    ) -> Option<Delivery> {
-        let record = &self.tree.records[&id];
-        let (latest, max_turns) = (&record.latest, record.max_turns(self.limits));
-        let turn = latest.effort.earlier_turns + latest.turns + u32::from(!again);
-        if turn > max_turns {
-            let failure = format!("it needed more than its {max_turns} turns");
-            self.end(id, Reason::MaxTurns.because(failure));
-            return None;
-        }
-        let nearly_spent = self.tree.most_spent(id, self.limits, 0).0 >= WRAP_UP_SHARE;
-        let wrap_up = !latest.live.warned && (nearly_spent || turn == max_turns);
-        let (own, steers) = (Caller::inside(id, latest.number), latest.steers.clone());
-        if !self.request(id, !again, estimate) {
-            return None;
-        }
+    /// An `idle` model has nothing in hand, so it hears of ended children in any mode. A turn that
+    /// is not `new` is asked again after a crash, and costs only its request.
+    pub fn begin_turn(&mut self, id: SubagentId, idle: bool, new: bool) -> Option<Delivery> {
+        let is_nearly_over = self.admit_request(id, new)?;
+        let latest = &self.tree.records[&id].latest;
+        let wrap_up = is_nearly_over && !latest.live.warned;
+        let (own, is_steered) = (Caller::inside(id, latest.number), !latest.steers.is_empty());
         let eager = self.limits.completion_notify == CompletionNotify::Steer;
         let notices = self.take_notices(own, idle || eager);
-        if !steers.is_empty() || !notices.is_empty() {
+        if is_steered || !notices.is_empty() {
             self.emit(id, EventKind::Delivered);
         }
         if wrap_up {
             self.emit(id, EventKind::Warned);
         }
-        Some(Delivery {
-            steers,
-            notices,
-            wrap_up,
-        })
+        Some(Delivery { notices, wrap_up })
     }
 
-    /// Counts a request before it is sent, or ends the generation if the budget is spent.
-    pub fn request(&mut self, id: SubagentId, turn: bool, estimate: Estimate) -> bool {
-        let has_budget = self.has_budget(id, 0);
-        if has_budget {
-            let generation = self.tree.records[&id].latest.number;
-            self.emit_with(
-                id,
-                generation,
-                EventKind::Requested { turn },
-                Some(estimate),
-            );
-        }
-        has_budget
+    /// Counts a request before it is sent, and its `turn` if it is the first of one. Without a turn
+    /// or a budget left, it ends the generation instead.
+    pub fn request(&mut self, id: SubagentId, turn: bool, estimate: Estimate) -> Option<()> {
+        self.admit_request(id, turn)?;
+        let (generation, detail) = (
+            self.tree.records[&id].latest.number,
+            Detail::Estimate(estimate),
+        );
+        self.emit_with(id, generation, EventKind::Requested { turn }, Some(detail));
+        Some(())
     }
 
-    /// Whether a request may be sent, which may be among the `unsent` ones that are counted
-    /// already. If not, this ends the generation.
-    pub fn has_budget(&mut self, id: SubagentId, unsent: u64) -> bool {
-        let (share, key) = self.tree.most_spent(id, self.limits, unsent);
-        if share >= 1.0 {
-            let failure = format!("the budget of its outside prompt is spent (runtime.{key})");
-            self.end(id, Reason::Budget.because(failure));
-        }
-        share < 1.0
+    /// Ends a generation that may send no more. Otherwise says whether it is close to that.
+    fn admit_request(&mut self, id: SubagentId, new_turn: bool) -> Option<bool> {
+        let record = &self.tree.records[&id];
+        let (latest, max_turns) = (&record.latest, record.max_turns(self.limits));
+        let turn = latest.effort.earlier_turns + latest.turns + u32::from(new_turn);
+        let (share, key) = self.tree.most_spent(id, self.limits);
+        let outcome = if turn > max_turns {
+            Reason::MaxTurns.because(format!("it needed more than its {max_turns} turns"))
+        } else if share >= 1.0 {
+            Reason::Budget.because(format!(
+                "the budget of its outside prompt is spent (runtime.{key})"
+            ))
+        } else {
+            return Some(share >= WRAP_UP_SHARE || turn == max_turns);
+        };
+        self.end(id, outcome);
+        None
     }
 
     /// Makes `text` the output, unless it is blank.
@@ -192,16 +185,12 @@ impl Rules<'_> {
         said
     }
 
-    /// Decides what follows a final answer, and ends the generation if nothing does.
-    pub fn conclude(&mut self, id: SubagentId) -> AtAnswer {
-        let next = self.tree.at_answer(id, self.limits, self.now);
-        if next == AtAnswer::Finish {
-            let outcome = match self.tree.records[&id].latest.preview {
-                Some(_) => Outcome::COMPLETED,
-                None => Reason::EmptyReply.because("the model finished without writing any text"),
-            };
-            self.end(id, outcome);
-        }
-        next
+    /// Ends a generation whose answer is [final](AtAnswer::Finish).
+    pub fn complete(&mut self, id: SubagentId) {
+        let outcome = match self.tree.records[&id].latest.preview {
+            Some(_) => Outcome::COMPLETED,
+            None => Reason::EmptyReply.because("it finished without writing any text"),
+        };
+        self.end(id, outcome);
     }
 }

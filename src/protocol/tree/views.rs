@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Record, Tree};
 use crate::protocol::{
-    Activity, Caller, Hint, Info, Inspection, Limits, Party, Phase, Steering, SubagentId,
-    Timestamp, text,
+    Activity, Caller, Hint, Info, Party, Phase, Steering, SubagentId, Timestamp, text,
 };
 
 impl Record {
@@ -32,10 +31,11 @@ impl Record {
             prompt: latest.prompt.clone(),
             status: latest.status(),
             phase: self.phase(),
+            waiting_for: latest.wait.filter(|_| latest.goes_on()),
             reason: latest.reason(),
             failure: latest.end().and_then(|outcome| outcome.failure.clone()),
             collected: self.collected_by(caller),
-            resumable: ended && self.history.exists(),
+            resumable: ended && self.history.exists() && !self.is_unreadable,
             continuable: latest.is_cut_off(),
             hints: Vec::new(),
             undelivered: if ended {
@@ -108,6 +108,25 @@ impl Info {
     }
 }
 
+impl Record {
+    /// Its latest steering messages, oldest first.
+    pub fn steering(&self) -> Vec<Steering> {
+        let latest = &self.latest;
+        let waiting = if latest.has_ended() {
+            "undelivered"
+        } else {
+            "pending"
+        };
+        let delivered = latest.delivered.iter().map(|text| (&**text, "delivered"));
+        let steering = delivered.chain(latest.steers.iter().map(|text| (&**text, waiting)));
+        let steering = steering.map(|(message, state)| Steering {
+            message: text::head(message, 80).into(),
+            state,
+        });
+        steering.collect()
+    }
+}
+
 impl Tree {
     /// The working directory of `id`, as its spawn and those above it asked for it.
     pub fn cwd(&self, id: SubagentId, workspace: &Path) -> PathBuf {
@@ -117,43 +136,5 @@ impl Tree {
             .rev()
             .flat_map(|id| &self.records[id].setup.cwd);
         steps.fold(workspace.into(), |cwd, step| cwd.join(step))
-    }
-
-    /// The closer look at `record` that the facts allow. An active one has more to show.
-    pub fn inspection(
-        &self,
-        record: &Record,
-        info: Info,
-        limits: &Limits,
-        workspace: &Path,
-    ) -> Inspection {
-        let latest = &record.latest;
-        let waiting = if latest.has_ended() {
-            "undelivered"
-        } else {
-            "pending"
-        };
-        let delivered = latest.delivered.iter().map(|text| (&**text, "delivered"));
-        let steering = delivered.chain(latest.steers.iter().map(|text| (&**text, waiting)));
-        Inspection {
-            info,
-            cwd: self.cwd(record.id, workspace),
-            timeout_ms: record.timeout_ms(limits),
-            max_turns: record.max_turns(limits),
-            latest_text: latest.preview.as_deref().map(String::from),
-            last_tools: latest
-                .last_tool
-                .iter()
-                .map(|tool| tool.to_string())
-                .collect(),
-            steering: steering
-                .map(|(message, state)| Steering {
-                    message: text::head(message, 80).into(),
-                    state,
-                })
-                .collect(),
-            history: record.earlier.clone(),
-            subtree_usage: record.subtree_usage,
-        }
     }
 }

@@ -75,7 +75,7 @@ impl Checker {
                 Some(info) if info.generation > told.generation => continue,
                 Some(info) if info.generation < told.generation => (8, "has lost a generation"),
                 Some(info) if told.collected && !info.collected => (8, "has lost its receipt"),
-                Some(info) if told.end.is_some_and(|end| !self.may_follow(end, info)) => {
+                Some(info) if told.end.is_some_and(|end| !Self::may_follow(end, info)) => {
                     let (was, now) = (told.end, (info.status, info.reason));
                     (11, &*format!("had ended as {was:?}, and is now {now:?}"))
                 }
@@ -99,14 +99,11 @@ impl Checker {
     }
 
     /// Whether a generation that was said to end as `told` may stand as it does `now`.
-    fn may_follow(&self, told: End, now: &Info) -> bool {
+    fn may_follow(told: End, now: &Info) -> bool {
         let was_cut_off = |reason: Reason| reason.can_continue() || reason == Reason::Archive;
-        let could_not_be_written =
-            told.0 == Status::Completed && self.witness.evidence().lost_writes;
         told == (now.status, now.reason)
             || told.1.is_some_and(was_cut_off) && now.status == Status::Cancelled
-            || (told.1.is_some_and(was_cut_off) || could_not_be_written)
-                && now.reason.is_some_and(was_cut_off)
+            || told.1.is_some_and(was_cut_off) && now.reason.is_some_and(was_cut_off)
     }
 
     /// A restore is about to replace the tree, or has.
@@ -179,7 +176,7 @@ impl Checker {
         let end = self
             .generation(id, info.generation)
             .and_then(|told| told.end);
-        if has_ended && end.is_some_and(|end| !self.may_follow(end, info)) {
+        if has_ended && end.is_some_and(|end| !Self::may_follow(end, info)) {
             self.witness.violation(
                 1,
                 format!("{id} had ended as {end:?}, and is now {}", info.status),

@@ -68,8 +68,7 @@ pub struct Job {
     pub runner: Option<Option<SubagentId>>,
     /// What its key has given.
     pub result: Option<(Status, Option<String>)>,
-    /// A restore has rewound it, or a failed write may have lost a prompt, so that what was done
-    /// for it can no longer be counted.
+    /// A restore has rewound it, so that what was done for it can no longer be counted.
     pub is_blurred: bool,
 }
 

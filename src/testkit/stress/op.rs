@@ -78,8 +78,10 @@ pub enum Op<'a> {
     KillSession,
     /// Kills the supervisor as `kill -9` would, and starts another.
     Kill,
-    /// The same, once this many more writes have reached the disk. The steps go on meanwhile.
+    /// The same, once this many more writes and syncs have reached the disk. The steps go on meanwhile.
     KillAfterWrites(u32),
+    /// The same, and the disk then loses any of the writes that were not synced.
+    PowerCut(u32),
     /// Drains the supervisor for at most this long, and starts another.
     Drain(u64),
     /// Delays each use of the disk from now on.
@@ -138,6 +140,7 @@ impl Op<'_> {
                 | KillSession
                 | Kill
                 | KillAfterWrites(_)
+                | PowerCut(_)
                 | Drain(_)
                 | SlowDisk(_)
                 | FailWrites(_)
@@ -263,7 +266,7 @@ impl<'a> Draw<'_, 'a> {
     }
 
     fn fault(&mut self, archived: bool) {
-        let (ms, roll) = (self.moment(), self.rng.u8(..if archived { 22 } else { 8 }));
+        let (ms, roll) = (self.moment(), self.rng.u8(..if archived { 26 } else { 8 }));
         let reopens = roll >= 13;
         if reopens && self.rng.bool() {
             let grants = [Grant::Narrow, Grant::Wide, Grant::Wide, Grant::Elsewhere];
@@ -274,10 +277,12 @@ impl<'a> Draw<'_, 'a> {
             6 | 7 => Op::KillSemaphore,
             8 | 9 => Op::KillArchivist,
             10 => Op::SlowDisk(ms / 8),
-            11 | 12 => Op::FailWrites(self.rng.u32(1..4)),
+            // On the real clock, all the retries of a commit would be most of the scenario.
+            11 | 12 => Op::FailWrites(self.rng.u32(1..if self.real { 3 } else { 9 })),
             13 => Op::KillSession,
             14 | 15 => Op::Kill,
-            16..20 => Op::KillAfterWrites(self.rng.u32(..12)),
+            16..19 => Op::KillAfterWrites(self.rng.u32(..30)),
+            19..24 => Op::PowerCut(self.rng.u32(..30)),
             _ => Op::Drain(ms),
         });
         // What a caller does between a restart and continuing is where decisions get undone.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fastrand::Rng;
 use tokio::time::timeout;
 
 use super::{
@@ -10,7 +11,10 @@ use super::{
     tenant::{Open, Tenant, stops_in_time},
     world::World,
 };
-use crate::{Code, Info, Result, Supervisor, testkit};
+use crate::{
+    Code, Info, Result, Supervisor,
+    testkit::{self, faults::slots_in_ledger},
+};
 
 struct Scenario<'a> {
     world: &'a World<'a>,
@@ -19,6 +23,8 @@ struct Scenario<'a> {
     tenants: Vec<Tenant<'a>>,
     current: usize,
     grant: Grant,
+    /// The next death of the process is a power cut.
+    loses_power: bool,
 }
 
 pub async fn play(world: World<'_>, ops: &[Op<'_>]) -> StressReport {
@@ -30,6 +36,7 @@ pub async fn play(world: World<'_>, ops: &[Op<'_>]) -> StressReport {
             tenants: Vec::new(),
             current: 0,
             grant: Grant::Narrow,
+            loses_power: false,
         };
         scenario.take(Op::UseSession(0)).await?;
         for op in ops {
@@ -87,21 +94,23 @@ impl Scenario<'_> {
             Op::KillArchivist => _ = testkit::kill_archivist(&self.supervisor).await,
             Op::SlowDisk(ms) => disk.slow(Duration::from_millis(ms)),
             Op::FailWrites(writes) => {
-                let mut evidence = world.witness.evidence();
-                evidence.lost_writes = true;
-                evidence
-                    .sessions
-                    .iter_mut()
-                    .for_each(|ledger| ledger.blur());
                 self.tenants
                     .iter_mut()
                     .for_each(|it| it.open.disk_works = false);
                 disk.fail(writes);
             }
             // Without an archive there would be nothing to come back to.
-            Op::KillSession | Op::Kill | Op::KillAfterWrites(_) | Op::Drain(_)
+            Op::KillSession
+            | Op::Kill
+            | Op::KillAfterWrites(_)
+            | Op::PowerCut(_)
+            | Op::Drain(_)
                 if !world.setting.archived => {}
             Op::KillAfterWrites(writes) => disk.die_after(writes),
+            Op::PowerCut(writes) => {
+                self.loses_power = true;
+                disk.die_after(writes);
+            }
             Op::Kill => self.kill().await?,
             _ => {
                 let taken = tokio::select! {
@@ -173,6 +182,8 @@ impl Scenario<'_> {
     }
 
     async fn open(&self, index: usize) -> Result<(Open, Vec<Info>)> {
+        // No session opens on a full disk.
+        self.world.disk.fail(0);
         let session = self
             .world
             .session(&self.supervisor, index, self.grant)
@@ -186,6 +197,11 @@ impl Scenario<'_> {
     }
 
     async fn restart(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.loses_power) {
+            self.world
+                .disk
+                .cut_power(&mut Rng::with_seed(self.world.setting.seed));
+        }
         self.world.disk.revive();
         self.supervisor = self.world.supervisor().await?;
         for index in 0..self.tenants.len() {
@@ -202,7 +218,6 @@ impl Scenario<'_> {
                 .violation(4, "a request, tool or process outlived its session".into());
         }
         self.tenants[index].hear();
-        world.disk.fail(0);
         let opened = self.open(index).await?;
         self.tenants[index].reopened(opened).await;
         Ok(())
@@ -217,9 +232,10 @@ impl Scenario<'_> {
         self.world.disk.fail(0);
         let resting = self.tenants.iter_mut().map(Tenant::come_to_rest);
         futures::future::try_join_all(resting).await?;
-        let claimed = || testkit::slots_claimed(&self.supervisor);
-        if !eventually(self.world.setting.real, || claimed() == 0).await {
-            let message = format!("{} slots are taken, and nothing is active", claimed());
+        let claimed = testkit::slots_claimed(&self.supervisor)
+            + slots_in_ledger(&self.supervisor).await.unwrap_or(0);
+        if claimed > 0 {
+            let message = format!("{claimed} slots are taken, and nothing is active");
             self.world.witness.violation(2, message);
         }
         self.take(Op::Kill).await?;

@@ -14,8 +14,8 @@ use super::{
     world::World,
 };
 use crate::{
-    Approval, Approvals, Archive, Code, Delta, Event, Info, Message, Result, Session, Snapshot,
-    Subagent, SubagentId, Subscription, Task, WaitFor, actors::GRACE, testkit,
+    Approval, Approvals, Code, Delta, Event, Info, Message, Result, Session, Snapshot, Subagent,
+    SubagentId, Subscription, Task, WaitFor, protocol::session::GRACE, testkit,
 };
 
 const MAIN: SubagentId = SubagentId::MAIN;
@@ -97,25 +97,18 @@ impl<'a> Tenant<'a> {
         if info.status.has_ended() && self.checker.steers.contains_key(&info.id) {
             match self.history(info).await {
                 Ok(history) => self.checker.audit(info, &history),
-                // Without its first line, a log holds no steering message either.
-                Err(_) if info.activity.model_turns == 0 || !info.resumable => {
-                    self.checker.audit(info, &[])
-                }
+                // It has been removed or resumed since, or its last commit is failing.
                 Err(_) => drop(self.checker.steers.remove(&info.id)),
             }
         }
     }
 
-    /// From the files, where there are any.
+    /// Straight from the store.
     async fn history(&self, info: &Info) -> Result<Vec<Arc<Message>>> {
-        let session = &self.open.session;
-        if self.world.setting.archived {
-            let archive = Archive::new(self.world.storage());
-            return archive.session(session.id())?.transcript(info.id);
-        }
-        let kept = session.snapshot().await?.inline.remove(&info.run.run);
-        let history = kept.and_then(|run| Some(run.checkpoint?.messages().to_vec()));
-        Ok(history.unwrap_or_default())
+        let client = &self.open.session.handle.client;
+        let record = client.look(info.id).await?.record;
+        let transcript = client.port.env.store.history(&record.history).await?;
+        Ok(transcript.messages().to_vec())
     }
 
     fn subagent(&self, job: u32) -> Result<Subagent> {
@@ -131,9 +124,6 @@ impl<'a> Tenant<'a> {
         let mut evidence = self.world.witness.evidence();
         let ledger = &mut evidence.sessions[self.index];
         ledger.give(job, self.open.grant, keyed);
-        if !self.open.disk_works {
-            ledger.blur();
-        }
         Brief::new(job, model).to_string()
     }
 
@@ -433,7 +423,7 @@ impl<'a> Tenant<'a> {
         let counted = session.usage().await?.tokens();
         let mut evidence = world.witness.evidence();
         let billed = evidence.sessions[self.index].tokens;
-        if counted < billed && !evidence.lost_writes {
+        if counted < billed {
             let message = format!("the model was sent {billed} tokens, and {counted} were counted");
             evidence.violations.push((15, message));
         }

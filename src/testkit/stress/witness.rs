@@ -36,8 +36,6 @@ pub struct Evidence {
     pub steers_sent: BTreeSet<String>,
     /// Background jobs that `bash` has started.
     pub processes: Vec<(Place, u32)>,
-    /// A write has been made to fail.
-    pub lost_writes: bool,
     /// The requests and tool calls that are at work.
     open: BTreeMap<u64, Place>,
     begun: u64,

@@ -132,11 +132,7 @@ impl<'a> World<'a> {
             witness,
             script: Arc::new(Script::new(stress, setting)),
             folders: Arc::new(folders),
-            disk: if setting.real {
-                FaultyDisk::new()
-            } else {
-                FaultyDisk::inline()
-            },
+            disk: FaultyDisk::volatile(!setting.real),
             _scratch: scratch,
         }
     }

@@ -43,7 +43,7 @@ async fn bash(cx: ToolContext, args: Arguments) -> Result<String, ToolError> {
     let start = || {
         let mark = Mark::new();
         let (command, pipe) = command(&cx, &args.command, mark)?;
-        io::Result::Ok((cx.scope().processes.spawn(command, mark)?, pipe))
+        io::Result::Ok((cx.environment().processes.spawn(command, mark)?, pipe))
     };
     let (mut job, mut pipe) = start().map_err(|error| match error.kind() {
         io::ErrorKind::ArgumentListTooLong => {

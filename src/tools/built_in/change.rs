@@ -15,7 +15,7 @@ use rustix::fs::Access;
 use tokio::sync::Mutex;
 
 use super::{ABSENT, require_file, stamp};
-use crate::tools::{ToolContext, ToolError, reach};
+use crate::tools::{ToolContext, ToolError, path_grant};
 
 /// The whole file is held in memory.
 const MAX_MIB: u64 = 16;
@@ -91,7 +91,9 @@ impl Existing {
             cx.check_cancelled()?;
             let file = match fs::symlink_metadata(path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-                metadata => require_file(&metadata?).and_then(|()| reach::open_resolved(path))?,
+                metadata => {
+                    require_file(&metadata?).and_then(|()| path_grant::open_resolved(path))?
+                }
             };
             // Where the file system has no locks, changes are still apart within this process.
             if let Err(TryLockError::WouldBlock) = file.try_lock() {
@@ -167,10 +169,14 @@ fn save(path: &Path, content: &[u8], existing: Option<&Metadata>) -> io::Result<
         draft.as_file().set_permissions(old.permissions())?;
     }
     let metadata = draft.as_file().metadata()?;
+    // Otherwise a power cut could leave the file's name with none of its content.
+    draft.as_file().sync_all()?;
     match existing {
         Some(_) => draft.persist(path)?,
         // Another process may have made the file since.
         None => draft.persist_noclobber(path)?,
     };
+    // The model is about to be told that it is saved. Some file systems cannot sync a folder.
+    _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(metadata)
 }

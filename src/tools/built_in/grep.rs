@@ -14,7 +14,7 @@ use super::{failed, path_or_cwd, require_file, walk::Walk};
 use crate::tools::{
     Secrets, Tool, ToolContext, ToolError,
     output::{self, MAX_BYTES},
-    reach, tool_fn,
+    path_grant, tool_fn,
 };
 
 const DESCRIPTION: &str = "Search file contents. Gives path:line: text for each match, in path \
@@ -95,7 +95,7 @@ fn grep(cx: &ToolContext, path: &str, args: &Arguments) -> Result<String, ToolEr
                 return Vec::new();
             }
             let mut sink = Matches::new(walk, path, &matcher, secrets, limit);
-            let searched = reach::open_resolved(path).and_then(|file| {
+            let searched = path_grant::open_resolved(path).and_then(|file| {
                 searcher.search_reader(&matcher, cx.until_cancelled(file), &mut sink)
             });
             match searched {

@@ -39,8 +39,8 @@ pub(super) fn tool() -> impl Tool {
 fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     let first = args.offset.unwrap_or(1).max(1);
     let (path, file) = cx
-        .scope()
-        .reach
+        .environment()
+        .paths
         .open(args.path.as_ref())
         .inspect_err(|error| {
             if let (io::ErrorKind::NotFound, Ok(path)) = (error.kind(), cx.readable(&args.path)) {
@@ -53,7 +53,7 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
     let mut window = Vec::with_capacity(metadata.len().min(WINDOW) as usize + 1);
     (&file).take(WINDOW).read_to_end(&mut window)?;
     let seen = cx
-        .scope()
+        .environment()
         .stamps
         .as_ref()
         .map(|_| stamp(&metadata, &window));

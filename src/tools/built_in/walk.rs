@@ -10,7 +10,7 @@ use globset::{GlobBuilder, GlobMatcher};
 use ignore::{DirEntry, WalkBuilder, WalkState};
 use parking_lot::RwLock;
 
-use crate::tools::{ToolContext, ToolError, output::MAX_BYTES, reach};
+use crate::tools::{ToolContext, ToolError, output::MAX_BYTES, path_grant};
 
 /// A file or tree to search. No link beneath its root is followed, so the walk stays inside it.
 pub(super) struct Walk<'a> {
@@ -118,7 +118,7 @@ impl<'a> Walk<'a> {
             .require_git(above().any(|folder| folder.join(".git").exists()))
             .filter_entry(|entry| {
                 let is_directory = entry.file_type().is_some_and(|kind| kind.is_dir());
-                !(reach::is_git(entry.file_name())
+                !(path_grant::is_git(entry.file_name())
                     || (is_directory && has_endless_gitignore(entry.path())))
             });
         builder

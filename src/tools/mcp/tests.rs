@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     protocol::{Place, RunId, SessionId, SubagentId},
-    tools::{Reach, Scope, Tool, ToolContext, process_table},
+    tools::{PathGrant, Tool, ToolContext, ToolEnvironment, process_table},
 };
 
 /// One server named `my.db`, and the folder that it works in.
@@ -63,7 +63,7 @@ fn load(text: &str) -> Result<McpServers> {
 
 async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
     let (session, subagent) = (SessionId::generate(), SubagentId::MAIN);
-    let scope = Scope {
+    let environment = ToolEnvironment {
         place: Place {
             session: session.clone(),
             subagent,
@@ -76,7 +76,7 @@ async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
             subagent,
             run: uuid::Uuid::nil(),
         },
-        reach: Reach {
+        paths: PathGrant {
             cwd: "/".into(),
             writable: [].into(),
             readable: Vec::new(),
@@ -85,10 +85,11 @@ async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
         cancel: Default::default(),
         values: Default::default(),
         secrets: Arc::new(Vec::new),
+        attachments: Default::default(),
         stamps: Some(Default::default()),
         processes: Default::default(),
     };
-    let cx = ToolContext::new(Arc::new(scope), 1, Weak::<()>::new());
+    let cx = ToolContext::new(Arc::new(environment), 1, Weak::<()>::new());
     let arguments = json!({"what": what}).to_string();
     tool.call(cx, &arguments)
         .await

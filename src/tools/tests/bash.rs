@@ -115,7 +115,7 @@ async fn what_is_not_saved_is_said() {
             .unwrap()
             .contains("could not be saved: No such file")
     );
-    let it = Fixture::with(|scope| scope.reach.artifacts = None);
+    let it = Fixture::with(|environment| environment.paths.artifacts = None);
     assert!(
         it.bash("seq 3000")
             .await
@@ -159,10 +159,10 @@ async fn background_jobs_live_until_the_generation_ends() {
     // A job that floods the pipe does not keep the call from returning.
     it.bash("yes &").await.unwrap();
 
-    it.scope.processes.kill().await;
+    it.environment.processes.kill().await;
     assert!(!alive(quiet) && !alive(loud));
     assert!(it.bash("true").await.unwrap_err().contains("has ended"));
-    it.scope.processes.kill().await;
+    it.environment.processes.kill().await;
 }
 
 #[tokio::test]
@@ -190,7 +190,7 @@ async fn kill_does_not_wait_for_zombies() {
         .process_group(group.as_raw_pid())
         .spawn()
         .unwrap();
-    it.scope.processes.kill().await;
+    it.environment.processes.kill().await;
     assert!(zombie.try_wait().unwrap().is_some());
     zombie.wait().unwrap();
 }
@@ -245,7 +245,8 @@ async fn jobs_die_with_a_killed_host() {
 async fn keys_stay_out_of_the_environment() {
     if env::var_os(AS_HOST).is_some() {
         let secrets = ["made-up-key", "x", ""].map(Arc::from);
-        let it = Fixture::with(|scope| scope.secrets = Arc::new(move || secrets.to_vec()));
+        let it =
+            Fixture::with(|environment| environment.secrets = Arc::new(move || secrets.to_vec()));
         let seen = it
             .bash("echo \"[$OPENAI_API_KEY$URL$SHORT$OTHER]\"")
             .await
@@ -279,7 +280,7 @@ async fn a_process_that_leaves_its_group_session_and_environment_dies_all_the_sa
         json!({"command": format!("{escape}; sleep 600"), "timeout": 2}),
     );
     assert!(!alive(pid(&timed_out.await.unwrap_err())) && alive(job));
-    f.scope.processes.kill().await;
+    f.environment.processes.kill().await;
     assert!(!alive(job) && alive(bystander));
-    other.scope.processes.kill().await;
+    other.environment.processes.kill().await;
 }

@@ -48,7 +48,7 @@ async fn no_path_leads_outside() {
         for (tool, arguments) in calls(path) {
             it.refuses(tool, arguments, "leads outside").await;
         }
-        assert!(it.scope.reach.directory(path.as_ref()).is_err());
+        assert!(it.environment.paths.directory(path.as_ref()).is_err());
     }
     assert_eq!(
         it.ok("grep", json!({"pattern": "x"})).await,
@@ -147,7 +147,7 @@ fn a_childs_directory_exists_in_the_workspace() {
     let it = Fixture::new();
     it.put("sub/file", "");
     it.link("alias", "sub");
-    let directory = |path: &str| it.scope.reach.directory(path.as_ref());
+    let directory = |path: &str| it.environment.paths.directory(path.as_ref());
     assert_eq!(directory("alias"), Ok(it.path("sub")));
     assert!(
         directory("sub/file")

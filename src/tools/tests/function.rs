@@ -34,7 +34,7 @@ fn echo() -> impl Tool {
 }
 
 async fn call(tool: impl Tool, arguments: &str) -> Result<String, String> {
-    let it = Fixture::with(|scope| Arc::make_mut(&mut scope.values).insert(7_u8));
+    let it = Fixture::with(|environment| Arc::make_mut(&mut environment.values).insert(7_u8));
     tool.call(it.cx(), arguments)
         .await
         .map_err(|error| error.to_string())
@@ -151,7 +151,7 @@ async fn abandoned_blocking_work_stays_busy_until_it_stops() {
     running.recv().unwrap();
     drop(it.busy);
     assert_eq!(busy.strong_count(), 1);
-    it.scope.cancel.cancel();
+    it.environment.cancel.cancel();
     until(|| busy.strong_count() == 0).await;
     assert!(cx.blocking(|_| Ok(())).await.is_err());
 }

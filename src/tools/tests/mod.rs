@@ -25,7 +25,7 @@ use crate::protocol::{Place, RunId, SessionId, SubagentId};
 
 /// One generation, whose `work` lies beside `artifacts`, a read-only `skill` and `outside`.
 struct Fixture {
-    scope: Arc<Scope>,
+    environment: Arc<ToolEnvironment>,
     busy: Arc<dyn Any + Send + Sync>,
     tools: Vec<Arc<dyn Tool>>,
     folder: Arc<TempDir>,
@@ -36,15 +36,15 @@ impl Fixture {
         Self::with(|_| {})
     }
 
-    fn with(adjust: impl FnOnce(&mut Scope)) -> Self {
+    fn with(adjust: impl FnOnce(&mut ToolEnvironment)) -> Self {
         let folder = TempDir::new().unwrap();
         for name in ["work", "artifacts", "skill", "outside"] {
             fs::create_dir(folder.path().join(name)).unwrap();
         }
-        let mut scope = scope(folder.path());
-        adjust(&mut scope);
+        let mut environment = environment(folder.path());
+        adjust(&mut environment);
         Self {
-            scope: Arc::new(scope),
+            environment: Arc::new(environment),
             busy: Arc::new(()),
             tools: built_in(),
             folder: Arc::new(folder),
@@ -54,7 +54,7 @@ impl Fixture {
     /// Another generation, in the same workspace and with the same tools.
     fn sibling(&self) -> Self {
         Self {
-            scope: Arc::new(scope(self.folder.path())),
+            environment: Arc::new(environment(self.folder.path())),
             busy: Arc::new(()),
             tools: self.tools.clone(),
             folder: self.folder.clone(),
@@ -62,11 +62,11 @@ impl Fixture {
     }
 
     fn cx(&self) -> ToolContext {
-        ToolContext::new(self.scope.clone(), 1, Arc::downgrade(&self.busy))
+        ToolContext::new(self.environment.clone(), 1, Arc::downgrade(&self.busy))
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.scope.reach.cwd.join(name)
+        self.environment.paths.cwd.join(name)
     }
 
     fn put(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -95,7 +95,7 @@ impl Fixture {
     /// A call that is a reply of its own.
     async fn call(&self, name: &str, arguments: Value) -> Result<String, String> {
         let result = self.call_within_reply(name, arguments).await;
-        self.cx().scope().end_reply();
+        self.cx().environment().end_reply();
         result
     }
 
@@ -119,10 +119,10 @@ impl Fixture {
     }
 }
 
-fn scope(folder: &Path) -> Scope {
+fn environment(folder: &Path) -> ToolEnvironment {
     let folder = folder.canonicalize().unwrap();
     let (session, subagent) = (SessionId::generate(), SubagentId(1));
-    Scope {
+    ToolEnvironment {
         place: Place {
             session: session.clone(),
             subagent,
@@ -135,7 +135,7 @@ fn scope(folder: &Path) -> Scope {
             subagent,
             run: Uuid::now_v7(),
         },
-        reach: Reach {
+        paths: PathGrant {
             cwd: folder.join("work"),
             writable: [folder.join("work")].into(),
             readable: vec![folder.join("skill")],
@@ -144,6 +144,7 @@ fn scope(folder: &Path) -> Scope {
         cancel: Default::default(),
         values: Default::default(),
         secrets: Arc::new(Vec::new),
+        attachments: Default::default(),
         stamps: Some(Default::default()),
         processes: Default::default(),
     }

@@ -110,7 +110,13 @@ pub async fn run(host: Host, opening: Opening) -> Result<ExitCode> {
     let ran = AssertUnwindSafe(show(&host, opening)).catch_unwind().await;
     let usage = host.session.usage().await;
     let tree = host.session.subscribe().await;
-    host.supervisor.shutdown().await;
+    let ran = match ran {
+        Ok(code) => Ok(host.shut_down(code).await),
+        Err(panic) => {
+            host.supervisor.shutdown().await;
+            Err(panic)
+        }
+    };
 
     if let Ok(usage) = usage {
         show::note(format_args!("usage: {}", show::usage_in_full(&usage)));

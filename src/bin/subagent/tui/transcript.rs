@@ -209,11 +209,13 @@ impl Transcript {
             },
             EventKind::Steered { message, .. } => self.pending.push(message.clone()),
             EventKind::Delivered => {
+                // They open a turn whose request is still to come.
+                let mut next = self.turn;
+                next.number += 1;
                 for message in std::mem::take(&mut self.pending) {
-                    self.add((self.turn, Stage::Heard), Kind::User, &*message);
+                    self.add((next, Stage::Heard), Kind::User, &*message);
                 }
             }
-            EventKind::Returned { messages, .. } => self.pending.extend_from_slice(messages),
             EventKind::Compacted => self.note(Tone::Quiet, "The earlier turns were summarised."),
             EventKind::Restarted { cause } => {
                 self.note(Tone::Warning, format!("Restarted after a crash: {cause}"));

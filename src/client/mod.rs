@@ -1,0 +1,20 @@
+//! Calling a session. The public handles and the delegation tools are translations of [`Client`].
+//!
+//! A client does the slow parts of a call, such as planning and reading from the store, before or
+//! after the one [command](crate::protocol::session::Command) in which the session decides.
+
+mod begin;
+mod calls;
+mod feed;
+mod join;
+mod live;
+mod output;
+mod port;
+
+pub(crate) use begin::Begun;
+pub(crate) use calls::{Client, ToolCaller};
+pub(crate) use feed::Feed;
+pub use feed::{Missed, Subscription};
+pub use live::Delta;
+pub(crate) use live::LiveView;
+pub(crate) use port::SessionPort;

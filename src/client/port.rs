@@ -1,0 +1,194 @@
+//! Sending to a session's actor, and hearing from it.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use ractor::{ActorRef, ActorStatus};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::{
+    feed::Feed,
+    live::{Delta, LiveView},
+};
+use crate::{
+    environment::{Approval, Approvals, Clock, Environment},
+    protocol::{
+        Caller, Code, Error, Event, Result, SubagentId,
+        ports::ToSession,
+        session::{self, Call, CallId, Command, Directive, Input, Progress, Reply, RunKey},
+    },
+};
+
+/// How many calls of each kind may be in the mailbox or wait for a commit. Further callers wait their turn.
+///
+/// The rest of the mailbox is bounded too: each worker and tool call waits for its own replies.
+const MAX_CALLS: usize = 1024;
+
+/// A way to a session that does not keep it open.
+pub struct SessionPort {
+    pub env: Environment,
+    pub events: Feed<Arc<Event>>,
+    pub deltas: Feed<Delta>,
+    pub live_views: DashMap<SubagentId, Arc<LiveView>>,
+    /// Set as the session closes in good order, to whether its last changes were committed.
+    pub last_commit: OnceLock<Result<()>>,
+    actor: ActorRef<ToSession>,
+    calls: AtomicU64,
+    is_closing: AtomicBool,
+    approver: Mutex<Option<mpsc::Sender<Approval>>>,
+    /// For calls that wait for the store, and for joins and stops, which a slow store must not hold up.
+    commit_permits: Arc<Semaphore>,
+    stop_permits: Arc<Semaphore>,
+}
+
+/// A call that has been sent. Dropping this tells the session that its caller has left.
+pub struct Ticket<'a> {
+    port: &'a SessionPort,
+    call: CallId,
+}
+
+impl Ticket<'_> {
+    /// The caller has its reply, and is done with whatever that holds on to.
+    pub fn confirm(self) {
+        self.port.send(ToSession::Input(Input::Confirm(self.call)));
+        self.discard();
+    }
+
+    /// The caller has its reply, which holds on to nothing.
+    pub fn discard(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.port.send(ToSession::Input(Input::Abandon(self.call)));
+    }
+}
+
+impl SessionPort {
+    pub fn new(actor: ActorRef<ToSession>, env: Environment) -> Self {
+        Self {
+            env,
+            events: Feed::default(),
+            deltas: Feed::default(),
+            live_views: DashMap::with_shard_amount(4),
+            last_commit: OnceLock::new(),
+            actor,
+            calls: AtomicU64::new(0),
+            is_closing: AtomicBool::new(false),
+            approver: Mutex::default(),
+            commit_permits: Semaphore::new(MAX_CALLS).into(),
+            stop_permits: Semaphore::new(MAX_CALLS).into(),
+        }
+    }
+
+    /// If the session is gone, so is anyone who would have cared, and any reply port is dropped.
+    pub fn send(&self, message: ToSession) {
+        let _ = self.actor.cast(message);
+    }
+
+    /// Sends a command and waits for its reply. Dropping the future does not take the command back.
+    pub async fn call(
+        &self,
+        caller: Caller,
+        tool_call: Option<u32>,
+        command: Command,
+    ) -> Result<(Reply, Ticket<'_>)> {
+        let permits = if command.is_join_or_stop() {
+            &self.stop_permits
+        } else {
+            &self.commit_permits
+        };
+        let permit = permits.clone().acquire_owned().await.ok();
+        let (id, (reply, replied)) = (self.calls.fetch_add(1, Relaxed), oneshot::channel());
+        self.send(ToSession::Command(
+            Call {
+                id,
+                caller,
+                tool_call,
+                command,
+            },
+            reply,
+            permit,
+        ));
+        let ticket = Ticket {
+            port: self,
+            call: id,
+        };
+        Ok((replied.await.map_err(|_| self.closed())??, ticket))
+    }
+
+    /// Reports a step of a generation's work.
+    pub fn tell(&self, run: RunKey, progress: Progress) {
+        self.send(ToSession::Input(Input::Progress(run, None, progress)));
+    }
+
+    /// Reports a step that may be taken only on the session's word.
+    pub fn ask(&self, run: RunKey, progress: Progress) -> impl Future<Output = Result<Directive>> {
+        let (id, (reply, replied)) = (self.calls.fetch_add(1, Relaxed), oneshot::channel());
+        self.send(ToSession::Ask(run, id, progress, reply));
+        async { replied.await.map_err(|_| self.closed())? }
+    }
+
+    pub fn closed(&self) -> Error {
+        session::closed(&self.env.id)
+    }
+
+    /// For a session that is gone: whether all that it had accepted is in its store.
+    pub fn how_it_closed(&self) -> Result<()> {
+        let died = || {
+            Err(Code::Closed.with(format!(
+                "the session {} died before it had closed",
+                self.env.id
+            )))
+        };
+        self.last_commit.get().cloned().unwrap_or_else(died)
+    }
+
+    /// Whether it has begun to close, or has died.
+    pub fn is_closing(&self) -> bool {
+        self.is_closing.load(Relaxed) || self.actor.get_status() > ActorStatus::Running
+    }
+
+    /// Begins to close it, if `drain` is given after the turns in progress or that long.
+    pub fn close(&self, drain: Option<Duration>) {
+        self.is_closing.store(true, Relaxed);
+        let drain_ms = drain.map(Clock::millis);
+        self.send(ToSession::Input(Input::Close { drain_ms }));
+    }
+
+    pub fn approvals(&self) -> Approvals {
+        let (approver, approvals) = mpsc::channel(64);
+        *self.approver.lock() = Some(approver).filter(|_| !self.is_closing());
+        Approvals(approvals)
+    }
+
+    pub fn approver(&self) -> Option<mpsc::Sender<Approval>> {
+        self.approver
+            .lock()
+            .clone()
+            .filter(|approver| !approver.is_closed())
+    }
+
+    /// The session's actor is gone, so nothing more will come from it.
+    pub fn hang_up(&self) {
+        self.is_closing.store(true, Relaxed);
+        self.approver.lock().take();
+        self.events.close();
+        self.deltas.close();
+        self.live_views.clear();
+    }
+
+    #[cfg(feature = "testkit")]
+    pub fn actor(&self) -> ractor::ActorCell {
+        self.actor.get_cell()
+    }
+}

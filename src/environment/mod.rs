@@ -1,0 +1,19 @@
+//! What a host gives its sessions: models, tools, agents, policies and folders, and the planning of
+//! a generation from those.
+
+mod clock;
+mod directories;
+mod options;
+mod plan;
+mod policy;
+mod session;
+mod toolbox;
+
+pub(crate) use clock::Clock;
+pub(crate) use directories::Directories;
+pub(crate) use options::Options;
+pub(crate) use plan::{Parent, Planner};
+pub use policy::{Action, Approval, Approvals, Verdict};
+pub(crate) use policy::{judge, panic_message};
+pub(crate) use session::{Environment, Shared};
+pub(crate) use toolbox::{CallEffect, Offered};

@@ -1,0 +1,260 @@
+//! Working out a generation's configuration, before its session is asked to accept it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::session::Environment;
+use crate::{
+    config::{self, Definitions},
+    models::Model,
+    protocol::{
+        Agent, Bounds, Code, DELEGATION_TOOLS, Result, Setup, Task, catalogue, notes, text,
+    },
+};
+
+/// Plans against one reading of the agent files, for one parent.
+pub struct Planner<'a> {
+    pub env: &'a Environment,
+    pub definitions: &'a Definitions,
+    /// `None` for a caller outside the tree.
+    pub parent: Option<Parent<'a>>,
+    /// Set for continued work, and for all that it starts.
+    pub ceiling: Option<&'a Arc<Bounds>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Parent<'a> {
+    pub setup: &'a Setup,
+    pub is_main_agent: bool,
+}
+
+impl Planner<'_> {
+    /// The agents that the parent may spawn. The host's override those from files.
+    pub fn agents(&self) -> Vec<Arc<Agent>> {
+        let all = self
+            .definitions
+            .agents
+            .iter()
+            .chain(&self.env.options.agents);
+        let usable: BTreeMap<_, _> = all.filter(|(name, _)| self.may_spawn(name)).collect();
+        usable.into_values().cloned().collect()
+    }
+
+    /// The list of the agents that a subagent with `setup` may spawn, if it can delegate.
+    pub fn catalogue(&self, setup: &Setup) -> Option<String> {
+        let below = Planner {
+            parent: Some(Parent {
+                setup,
+                is_main_agent: false,
+            }),
+            ..*self
+        };
+        let delegates = DELEGATION_TOOLS.iter().any(|tool| setup.has_tool(tool));
+        delegates.then(|| catalogue::describe(&below.agents()))
+    }
+
+    fn may_spawn(&self, name: &str) -> bool {
+        let allowed = self.parent.and_then(|parent| parent.setup.agents.as_ref());
+        allowed.is_none_or(|allowed| allowed.iter().any(|other| other == name))
+    }
+
+    pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
+        let name = task.agent.as_str();
+        let defined = || {
+            self.env
+                .options
+                .agents
+                .get(name)
+                .or(self.definitions.agents.get(name))
+        };
+        let agent = if task.flat {
+            config::built_in(name)
+        } else {
+            defined().cloned()
+        };
+        agent.filter(|_| self.may_spawn(name)).ok_or_else(|| {
+            let usable = catalogue::names(&self.agents());
+            let name = text::head(name, 80);
+            Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
+        })
+    }
+
+    /// The setup of a first generation, and its system prompt.
+    pub fn first(&self, agent: &Agent, task: &Task) -> Result<(Arc<Setup>, Arc<str>)> {
+        if task.timeout_ms == Some(0) || task.max_turns == Some(0) {
+            return Err(Code::InvalidRequest.with("a task's time and turns must be above 0"));
+        } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
+            return Err(Code::InvalidRequest.with("a task's directory must be UTF-8"));
+        }
+        if self.is_from_code(agent) {
+            self.check_names(agent)?;
+        }
+        let (named, parent) = (
+            self.named_model(agent, task)?,
+            self.parent.map(|it| it.setup),
+        );
+        let is_under_main = self.parent.is_some_and(|it| it.is_main_agent);
+        let has_default_model =
+            named.is_none() && parent.is_none_or(|it| is_under_main || it.has_default_model);
+        let has_own_worker = self.env.options.agents_with_workers.contains(&agent.name);
+        let models = &self.env.options.models;
+        let model = match (named, parent.filter(|it| !it.model.is_empty())) {
+            (Some(model), _) => Some(model),
+            (None, Some(parent)) => Some(models.resolve(&parent.model)?),
+            // A worker of the host's may do without one.
+            (None, None) if has_own_worker => models.default_model().ok(),
+            (None, None) => Some(models.default_model()?),
+        };
+        let inherited = parent
+            .and_then(|parent| parent.thinking)
+            .or(self.env.options.thinking);
+        let mut setup = Setup {
+            agent: agent.name.as_str().into(),
+            model: model.map(|it| it.info().name.clone()).unwrap_or_default(),
+            has_own_worker,
+            thinking: task.thinking.or(agent.thinking).or(inherited),
+            disallowed_tools: agent.disallowed_tools.clone(),
+            cwd: task.cwd.clone(),
+            skills: task.skills.as_ref().unwrap_or(&agent.skills).clone(),
+            agents: match &agent.agents {
+                Some(own) => Some(
+                    own.iter()
+                        .filter(|name| self.may_spawn(name))
+                        .cloned()
+                        .collect(),
+                ),
+                None => parent.and_then(|parent| parent.agents.clone()),
+            },
+            timeout_ms: task.timeout_ms,
+            max_turns: task.max_turns,
+            output: task.output.as_ref().or(agent.output.as_ref()).cloned(),
+            output_type: task.output_type.map(|it| it.name.into()),
+            worktree: agent.worktree,
+            has_default_model,
+            needs_main_agent: is_under_main && parent.is_some_and(Setup::has_own_folder),
+            ..Setup::default()
+        };
+        self.env
+            .options
+            .toolbox
+            .cut(&agent.tools, self.grant(), &mut setup);
+        if let Some(output_type) = task.output_type {
+            self.env
+                .shared
+                .output_types
+                .insert(output_type.name, output_type);
+        }
+        let system = self.system(agent, &setup)?;
+        Ok((self.check(setup)?, system))
+    }
+
+    fn grant(&self) -> &[String] {
+        self.ceiling
+            .map_or(&self.env.options.toolbox.grant, |it| &it.tools)
+    }
+
+    /// Files are often written for other programs, and their mistakes are reported as problems.
+    /// A mistake in the host's code is an error.
+    fn is_from_code(&self, agent: &Agent) -> bool {
+        (self.env.options.agents.get(&agent.name)).is_some_and(|own| std::ptr::eq(&**own, agent))
+    }
+
+    /// Refuses a name that stands for nothing, which would silently drop a tool or a guard.
+    fn check_names(&self, agent: &Agent) -> Result<()> {
+        let (options, own) = (&self.env.options, &agent.name);
+        if let Some(name) = options
+            .toolbox
+            .unknown(agent.tools.iter().chain(&agent.disallowed_tools))
+        {
+            let tools = options.toolbox.names();
+            let message = format!(
+                "the agent {own} names the tool {name:?}, and there is none; the tools: {tools}"
+            );
+            return Err(Code::InvalidRequest.with(message));
+        }
+        let exists = |name: &&String| {
+            options.agents.contains_key(*name) || self.definitions.agents.contains_key(*name)
+        };
+        match agent.agents.iter().flatten().find(|name| !exists(name)) {
+            Some(name) => Err(Code::UnknownAgent.with(format!(
+                "the agent {own} names the agent {name:?}, and there is none"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The setup of a follow-up: the same, within what the session has and grants now.
+    pub fn next(&self, last: &Setup) -> Result<Arc<Setup>> {
+        let (mut setup, options) = (last.clone(), &self.env.options);
+        if last.has_own_worker && !options.agents_with_workers.contains(&*last.agent) {
+            let message = format!(
+                "the agent {} had a worker of its own, and the session has none for it",
+                last.agent
+            );
+            return Err(Code::UnknownAgent.with(message));
+        }
+        let wanted = last.tools.iter().chain(&last.withheld_tools);
+        options.toolbox.cut(wanted, self.grant(), &mut setup);
+        self.check(setup)
+    }
+
+    /// Refuses a model that is gone, a schema that is invalid, and a dollar limit that could not be kept.
+    fn check(&self, setup: Setup) -> Result<Arc<Setup>> {
+        let options = &self.env.options;
+        let model = (!setup.model.is_empty())
+            .then(|| options.models.resolve(&setup.model))
+            .transpose()?;
+        if let Some(Err(error)) = setup.output.as_ref().map(jsonschema::validator_for) {
+            return Err(Code::InvalidRequest.with(format!("the output schema is invalid: {error}")));
+        }
+        let limits = options.limits.unwrap_or(self.definitions.settings.runtime);
+        let limits = limits.within(self.ceiling.map_or(&limits, |it| &it.limits), &[]);
+        if limits.max_cost_usd.is_some() && model.is_some_and(|it| it.info().price.is_none()) {
+            return Err(Code::InvalidRequest.with(format!(
+                "runtime.maxCostUsd is set, but the price of {} is unknown: give it a `cost`, or limit tokens",
+                setup.model
+            )));
+        }
+        Ok(setup.into())
+    }
+
+    fn named_model(&self, agent: &Agent, task: &Task) -> Result<Option<Arc<dyn Model>>> {
+        let models = &self.env.options.models;
+        let asked = task
+            .model
+            .as_deref()
+            .or(agent.model.as_deref())
+            .unwrap_or("inherit")
+            .trim();
+        let alias = self.definitions.settings.model_aliases.get(asked);
+        let name = alias.map_or(asked, String::as_str);
+        // A file's plain word may be another program's alias; any other is a mistake to correct.
+        let is_foreign = || {
+            task.model.is_none() && !self.is_from_code(agent) && alias.is_none() && is_alias(name)
+        };
+        let is_named = name != "inherit" && !(is_foreign() && models.with_id(name).is_empty());
+        is_named.then(|| models.resolve(name)).transpose()
+    }
+
+    /// Nothing in it belongs to one run, so that siblings and follow-ups share a cached prefix.
+    fn system(&self, agent: &Agent, setup: &Setup) -> Result<Arc<str>> {
+        let mut sections = vec![agent.prompt.clone(), self.definitions.context.clone()];
+        for name in &setup.skills {
+            let skill = self.definitions.skills.get(name).ok_or_else(|| {
+                let name = text::head(name, 80);
+                let known = text::some_of(self.definitions.skills.keys());
+                Code::UnknownSkill.with(format!("there is no skill {name:?}; the skills: {known}"))
+            })?;
+            sections.push(notes::skill(name, &skill.dir, &skill.instructions));
+        }
+        sections.extend(setup.output.as_ref().map(notes::output_rule));
+        sections.extend(self.catalogue(setup));
+        sections.retain(|section| !section.trim().is_empty());
+        Ok(sections.join("\n\n").into())
+    }
+}
+
+/// Model ids have a provider or a version in them. Aliases, such as `sonnet`, are plain words.
+fn is_alias(name: &str) -> bool {
+    let word = name.split('[').next().unwrap_or(name);
+    word.chars().all(|c| c.is_alphabetic() || "-_".contains(c))
+}

@@ -1,0 +1,352 @@
+//! Beginning generations: spawns, follow-ups, prompts and continued work.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{
+    command::{Reply, Seen, Spawn, SpawnJoin, Work},
+    commits::IfUnwritten,
+    effect::{Briefing, Effect, Launch},
+    machine::{Active, Machine, QueuedSpawn},
+    phase::Phase,
+    slots::Priority,
+    timers::Timer,
+};
+use crate::protocol::{
+    Access, Awaited, Caller, Code, Entry, Error, Followup, Keyed, KnownKey, NewSubagent, Outcome,
+    Place, Record, Result, Status, SubagentId, Transcript, Wait, WaitFor, notes,
+};
+
+impl Machine {
+    pub(super) fn spawn(&mut self, caller: Caller, spawn: Spawn) -> Result<Reply> {
+        if let Some(known) = self.look_up_key(spawn.keyed.as_ref())? {
+            return Ok(known);
+        }
+        let spawned = self.accept(caller, spawn.work?, |machine, first| {
+            let new = NewSubagent {
+                label: &spawn.label,
+                max_records: spawn.max_records.unwrap_or(usize::MAX),
+                awaited: spawn.join.map(|join| join.awaited),
+                first: Followup {
+                    keyed: spawn.keyed,
+                    ..first
+                },
+            };
+            let (id, removed) = machine.rules().spawn(caller, new)?;
+            machine.forget(&removed);
+            Ok(id)
+        });
+        spawned.map(Reply::One)
+    }
+
+    pub(super) fn resume(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
+        self.tree.resumable(caller, id)?;
+        self.accept(caller, work, |machine, next| {
+            machine.rules().resume(caller, id, next).map(|()| id)
+        })
+    }
+
+    pub(super) fn prompt(
+        &mut self,
+        caller: Caller,
+        keyed: Option<Keyed>,
+        work: Result<Work>,
+    ) -> Result<Reply> {
+        if let Some(known) = self.look_up_key(keyed.as_ref())? {
+            return Ok(known);
+        }
+        let prompted = self.accept(caller, work?, |machine, next| {
+            let last = machine.tree.get(SubagentId::MAIN).cloned();
+            machine.rules().prompt_main(Followup { keyed, ..next })?;
+            last.inspect(|last| machine.keep_report(last));
+            Ok(SubagentId::MAIN)
+        });
+        prompted.map(Reply::One)
+    }
+
+    /// Leaves out those whose parents have moved on, which nobody wants to hear of.
+    pub(super) fn continue_all(
+        &mut self,
+        caller: Caller,
+        works: Vec<(SubagentId, Result<Work>)>,
+    ) -> Vec<Result<Seen>> {
+        let begun = works.into_iter().map(|(id, work)| {
+            self.accept(caller, work?, |machine, next| {
+                machine.rules().continue_work(id, next).map(|()| id)
+            })
+        });
+        let has_moved_on = |error: &Error| error.code == Code::NotRunning;
+        begun
+            .filter(|begun| !begun.as_ref().is_err_and(has_moved_on))
+            .collect()
+    }
+
+    /// The reply for a task whose key is known.
+    fn look_up_key(&mut self, keyed: Option<&Keyed>) -> Result<Option<Reply>> {
+        let Some(keyed) = keyed else {
+            return Ok(None);
+        };
+        let since = self.now.saturating_sub(self.settings.key_lifetime_ms);
+        for key in self.tree.keys.retired.expire(since) {
+            self.commits.next.reports.insert(key, None);
+        }
+        Ok(self.tree.keys.find(keyed)?.map(|known| match known {
+            KnownKey::OnRecord(id) => Reply::One(self.seen(self.record(id))),
+            KnownKey::Retired(key) => Reply::Earlier(key),
+        }))
+    }
+
+    /// Starts a generation, if the rule `decide` accepts it.
+    fn accept(
+        &mut self,
+        caller: Caller,
+        work: Work,
+        decide: impl FnOnce(&mut Self, Followup) -> Result<SubagentId>,
+    ) -> Result<Seen> {
+        let (session, bounds) = (self.settings.session.clone(), self.settings.bounds.clone());
+        self.lifecycle.accepts(caller, &session)?;
+        let before = work.past.as_ref().map(|past| {
+            let record = self.tree.get(past.run.subagent);
+            let same = record.filter(|it| it.latest.run == past.run && it.history == past.history);
+            same.cloned()
+                .ok_or_else(|| Code::Busy.with("it changed while its history was read: try again"))
+        });
+        let before = before.transpose()?;
+        let workspace = self.settings.workspace.as_ref();
+        let followup = Followup {
+            session: &session,
+            run: work.run,
+            prompt: work.prompt.as_deref().unwrap_or(notes::CONTINUE),
+            setup: work.setup.clone(),
+            workspace: workspace
+                .filter(|now| Some(*now) != self.tree.workspace.as_ref())
+                .cloned(),
+            bounds: Some(bounds).filter(|now| Some(now) != self.tree.bounds.as_ref()),
+            ceiling: work.ceiling.clone(),
+            keyed: None,
+        };
+        let id = decide(self, followup)?;
+        self.launch(id, work, before);
+        Ok(self.seen(self.record(id)))
+    }
+
+    /// Sets up a generation that has just been accepted. `before` is its record as it was.
+    fn launch(&mut self, id: SubagentId, work: Work, before: Option<Arc<Record>>) {
+        let record = self.record(id).clone();
+        let mut transcript = work.past.map(|past| past.transcript).unwrap_or_default();
+        let active = Active {
+            phase: Phase::Ready,
+            parked: Vec::new(),
+            task: work
+                .prompt
+                .clone()
+                .unwrap_or_else(|| notes::CONTINUE.into()),
+            output: None,
+            after: record.history.clone(),
+            history_bytes: transcript.bytes(),
+            earlier_runs: before.iter().flat_map(|it| it.runs()).cloned().collect(),
+            is_asking: false,
+            next_call: 0,
+            shown: Vec::new(),
+            last_tools: VecDeque::new(),
+            backoff_ms: 0,
+            has_worktree: false,
+        };
+        self.active.insert(id, active.into());
+        self.commits.next.run(&record.latest.run).begins = true;
+
+        let mut briefing = Briefing {
+            is_continued: work.prompt.is_none(),
+            recap: before.is_some_and(|it| it.latest.status() != Status::Completed),
+            notes: work.notes,
+            paused_until: match record.latest.wait {
+                Some(Wait::Provider { until }) => Some(until),
+                _ => None,
+            },
+        };
+        briefing.notes.extend(self.artifacts_note(&record));
+        // A prompt is part of the history from the moment that it is accepted.
+        let opening = match work.prompt {
+            Some(prompt) => {
+                let with_notes = notes::prompt(&prompt, std::mem::take(&mut briefing.notes));
+                Entry::Prompt(with_notes.map_or_else(|| prompt.into(), Into::into))
+            }
+            None => Entry::Continued {},
+        };
+        let copy = self.copy_if_foreign(&record, &transcript);
+        for entry in [copy, work.system.map(Entry::System), Some(opening)]
+            .into_iter()
+            .flatten()
+        {
+            transcript.apply(entry.clone());
+            self.append(id, entry);
+        }
+
+        let mut ancestors = Vec::from_iter(self.tree.lineage(record.parent));
+        ancestors.reverse();
+        let is_in_parents_work = id != SubagentId::MAIN && record.works_for_parent();
+        self.claim_slot(id, Priority::New);
+        self.effects.push_back(Effect::Start(Box::new(Launch {
+            run: record.latest.run.clone(),
+            place: Place {
+                session: self.settings.session.clone(),
+                subagent: id,
+                ancestors,
+                agent: work.setup.agent.clone(),
+                generation: record.latest.number,
+            },
+            setup: work.setup,
+            ceiling: work.ceiling,
+            works_for: is_in_parents_work.then_some(record.parent),
+            worktree: record.worktree.as_deref().cloned(),
+            transcript,
+            briefing,
+        })));
+    }
+
+    /// A history that was restored from another session is copied once, so that deleting that
+    /// session costs this one nothing that it has built on.
+    fn copy_if_foreign(&self, record: &Record, transcript: &Transcript) -> Option<Entry> {
+        let is_foreign = record
+            .history
+            .runs()
+            .any(|run| run.session != self.settings.session);
+        is_foreign.then(|| Entry::Checkpoint(transcript.clone().into()))
+    }
+
+    /// The main agent gets none: its files are the user's, and belong in the workspace.
+    fn artifacts_note(&self, record: &Record) -> Option<String> {
+        let writes = record.setup.has_tool("write") || record.setup.has_tool("bash");
+        let folders = self.settings.run_folders.as_ref()?;
+        let artifacts = || notes::artifacts(&record.latest.run.artifacts(folders));
+        (writes && record.id != SubagentId::MAIN).then(artifacts)
+    }
+
+    /// Spawns and joins, or in a full session waits for a sibling to free a place first.
+    pub(super) fn spawn_and_join(&mut self, queued: QueuedSpawn) {
+        if !self.must_wait_for_room(&queued) {
+            return self.start_queued(queued);
+        }
+        let QueuedSpawn {
+            call,
+            caller,
+            tool_call,
+            ..
+        } = queued;
+        self.limit_join(call, queued.how().patience);
+        self.await_children(caller, tool_call);
+        self.queued_spawns
+            .entry(caller.id)
+            .or_default()
+            .push_back(queued);
+        self.refuse_queued_if_steered(caller);
+    }
+
+    /// A steering message ends the wait for room as it does the wait for a child.
+    pub(super) fn refuse_queued_if_steered(&mut self, caller: Caller) {
+        if self.is_steered(caller) {
+            let ends = |it: &QueuedSpawn| it.caller == caller && it.how().patience.ends_at_steer;
+            self.refuse_queued(
+                ends,
+                "not started: a message for you came while it waited for a place",
+            );
+        }
+    }
+
+    pub(super) fn refuse_queued(&mut self, which: impl Fn(&QueuedSpawn) -> bool, why: &str) {
+        let mut refused = Vec::new();
+        self.queued_spawns.retain(|_, queue| {
+            queue.retain(|it| {
+                refused.extend(which(it).then_some((it.call, it.caller, it.tool_call)));
+                !which(it)
+            });
+            !queue.is_empty()
+        });
+        for (call, caller, tool_call) in refused {
+            self.timers.set(Timer::Join(call), None);
+            self.reply(call, Err(Code::Busy.with(why)));
+            self.set_wait(caller, tool_call, None);
+        }
+    }
+
+    /// A child of `parent` has ended, so its spawns may no longer have to wait.
+    pub(super) fn admit_queued(&mut self, parent: SubagentId) {
+        let Some(mut queue) = self.queued_spawns.remove(&parent) else {
+            return;
+        };
+        while let Some(mut next) = queue.pop_front_if(|it| !self.must_wait_for_room(it)) {
+            // Its time has been running since it was queued.
+            next.spawn
+                .join
+                .iter_mut()
+                .for_each(|join| join.patience.limit_ms = None);
+            self.start_queued(next);
+        }
+        if !queue.is_empty() {
+            self.queued_spawns.insert(parent, queue);
+        }
+    }
+
+    /// Whether the session is full, and a sibling at work will free a place. For a `run` that must
+    /// be one which nobody waits for, since its caller may be a tool of any other.
+    fn must_wait_for_room(&self, queued: &QueuedSpawn) -> bool {
+        let (spawn, is_run) = (&queued.spawn, queued.how().awaited == Awaited::Run);
+        let will_free = |sibling: &Arc<Record>| !is_run || !self.joins.is_joined(sibling.id);
+        self.tree
+            .make_room(self.settings.bounds.limits.max_conversations)
+            .is_err()
+            && self.tree.awaited_children(queued.caller.id).any(will_free)
+            && spawn.work.is_ok()
+            && self.child_of_earlier_attempt(queued).is_none()
+            && (spawn.keyed.as_ref()).is_none_or(|keyed| self.tree.keys.find(keyed) == Ok(None))
+    }
+
+    fn child_of_earlier_attempt(&self, queued: &QueuedSpawn) -> Option<&Arc<Record>> {
+        // Calls from outside that ask for the same thing share an id, but not a child.
+        let is_left = |child: &&Arc<Record>| {
+            let ends_early = |it: &Outcome| !it.is_final() || it.status == Status::Cancelled;
+            let is_over =
+                child.is_disposable() || child.latest.outcome.as_ref().is_some_and(ends_early);
+            queued.tool_call.is_some() || !is_over && !self.joins.is_joined(child.id)
+        };
+        let how = Some(queued.how()).filter(|how| how.again)?;
+        self.tree
+            .awaited_by(queued.caller.id, &how.awaited)
+            .find(is_left)
+    }
+
+    fn start_queued(&mut self, queued: QueuedSpawn) {
+        let QueuedSpawn {
+            call,
+            caller,
+            tool_call,
+            ..
+        } = queued;
+        let SpawnJoin {
+            patience,
+            cancels_if_abandoned,
+            ..
+        } = *queued.how();
+        let begun = match (self.commits.fault(), self.child_of_earlier_attempt(&queued)) {
+            (Some(fault), _) => Err(fault.clone()),
+            (None, Some(child)) => Ok(Reply::One(self.seen(child))),
+            (None, None) => self.spawn(caller, *queued.spawn),
+        };
+        let Ok(Reply::One(child)) = begun else {
+            self.timers.set(Timer::Join(call), None);
+            self.set_wait(caller, tool_call, None);
+            return self.after_commit(Effect::Reply(call, begun), IfUnwritten::Fail);
+        };
+        let mut join = self.bind_join(caller, &[child.record.id], Access::Own, WaitFor::All);
+        join.cancels_if_abandoned = cancels_if_abandoned;
+        self.begin_join(call, join, tool_call, patience);
+    }
+}
+
+impl QueuedSpawn {
+    fn how(&self) -> &SpawnJoin {
+        self.spawn
+            .join
+            .as_ref()
+            .expect("only a spawn that joins is queued")
+    }
+}

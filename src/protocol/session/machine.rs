@@ -1,0 +1,230 @@
+//! The state of a session's machine, and the small steps that all its parts take.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use super::{
+    command::{CallId, Reply, Seen, Spawn},
+    commits::{Commits, IfUnwritten},
+    effect::Effect,
+    joins::Joins,
+    lifecycle::Lifecycle,
+    phase::Phase,
+    progress::{Directive, Progress},
+    receipts::Unconfirmed,
+    slots::Slots,
+    timers::Timers,
+};
+use crate::protocol::{
+    Bound, Bounds, Caller, Code, Entry, Generation, History, KeptReport, LogEntry, PREVIEW_BYTES,
+    Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId, Timestamp, Tree, hash_key,
+};
+
+/// What a session is opened with. Only the limits in `bounds` change while it is open.
+#[derive(Clone)]
+pub struct Settings {
+    pub session: SessionId,
+    pub bounds: Arc<Bounds>,
+    /// The bounds that continued work takes from the session, and not from what it had.
+    pub lifted: Vec<Bound>,
+    /// The workspace, if there is one and the journal can name it.
+    pub workspace: Option<PathBuf>,
+    /// Where top-level subagents work.
+    pub cwd: PathBuf,
+    pub restart: RestartPolicy,
+    pub key_lifetime_ms: u64,
+    /// The folder in which each run has one of its own, if the store has that.
+    pub run_folders: Option<PathBuf>,
+    /// The largest history that the store keeps.
+    pub max_history_bytes: Option<usize>,
+}
+
+pub struct Machine {
+    pub(super) settings: Settings,
+    pub(super) now: Timestamp,
+    pub(super) tree: Tree,
+    pub(super) active: BTreeMap<SubagentId, Box<Active>>,
+    pub(super) slots: Slots,
+    pub(super) joins: Joins,
+    /// The spawns that wait for a place in a full session, by parent and in order.
+    pub(super) queued_spawns: BTreeMap<SubagentId, VecDeque<QueuedSpawn>>,
+    pub(super) unconfirmed: Unconfirmed,
+    /// The snapshots whose callers are still reading runs, and the runs that wait for them to be released.
+    pub(super) snapshot_readers: (BTreeSet<CallId>, Vec<RunId>),
+    pub(super) timers: Timers,
+    pub(super) commits: Commits,
+    pub(super) lifecycle: Lifecycle,
+    /// The host has asked to continue all that was cut off.
+    pub(super) has_continued: bool,
+    /// How many facts of the next batch have taken effect.
+    pub(super) facts_handled: usize,
+    pub(super) effects: VecDeque<Effect>,
+}
+
+/// What a session holds for a generation while that is active, besides its record.
+pub(super) struct Active {
+    pub phase: Phase,
+    /// Steps of its worker that wait for a slot.
+    pub parked: Vec<(Option<CallId>, Progress)>,
+    /// Its whole prompt.
+    pub task: Arc<str>,
+    pub output: Option<Arc<str>>,
+    /// The history that comes before its own log.
+    pub after: History,
+    pub history_bytes: usize,
+    /// The runs that its record needed before this generation.
+    pub earlier_runs: Vec<RunId>,
+    /// A turn has been counted and has no reply yet. After a crash it is asked again, not counted again.
+    pub is_asking: bool,
+    pub next_call: u32,
+    /// What each call's result will show the model, to be recorded along with that result.
+    pub shown: Vec<(u32, Shown)>,
+    pub last_tools: VecDeque<String>,
+    /// The pause before its worker restarts.
+    pub backoff_ms: u64,
+    /// It has made or opened its worktree, and has not closed it.
+    pub has_worktree: bool,
+}
+
+/// An end that a reply shows its caller.
+pub(super) enum Shown {
+    /// With its result, which sets the receipt.
+    Result(RunId),
+    /// Only its state, which spares the notice.
+    State(RunId),
+}
+
+pub(super) struct QueuedSpawn {
+    pub call: CallId,
+    pub caller: Caller,
+    pub tool_call: Option<u32>,
+    pub spawn: Box<Spawn>,
+}
+
+impl Machine {
+    pub(super) fn rules(&mut self) -> Rules<'_> {
+        Rules {
+            tree: &mut self.tree,
+            limits: &self.settings.bounds.limits,
+            now: self.now,
+            facts: &mut self.commits.next.facts,
+        }
+    }
+
+    /// The entry of a subagent that is known to be active.
+    pub(super) fn active(&mut self, id: SubagentId) -> &mut Active {
+        self.active.get_mut(&id).expect("the generation is active")
+    }
+
+    /// The record of a subagent that is known to have one, as every active one does.
+    pub(super) fn record(&self, id: SubagentId) -> &Arc<Record> {
+        self.tree.get(id).expect("it is on record")
+    }
+
+    pub(super) fn latest(&self, id: SubagentId) -> &Generation {
+        &self.record(id).latest
+    }
+
+    /// The entry of the generation that makes a call, unless that is outside the tree or has ended.
+    pub(super) fn active_caller(&mut self, caller: Caller) -> Option<&mut Active> {
+        let latest = &self.tree.get(caller.id)?.latest;
+        let active = self.active.get_mut(&caller.id)?;
+        (caller.generation == Some(latest.number)).then_some(active)
+    }
+
+    pub(super) fn seen(&self, record: &Arc<Record>) -> Seen {
+        let output = match self.active.get(&record.id) {
+            Some(active) => active.output.clone(),
+            None => self.commits.uncommitted_output(&record.latest.run),
+        };
+        Seen {
+            record: record.clone(),
+            depth: self.tree.lineage(record.id).count(),
+            output,
+        }
+    }
+
+    /// Gives out `effect` once all changes so far are committed (S2).
+    pub(super) fn after_commit(&mut self, effect: Effect, if_unwritten: IfUnwritten) {
+        self.effects.extend(self.commits.hold(effect, if_unwritten));
+    }
+
+    /// Replies at once, for what nobody outside is shown yet.
+    pub(super) fn reply(&mut self, call: CallId, reply: Result<Reply>) {
+        self.effects.push_back(Effect::Reply(call, reply));
+    }
+
+    pub(super) fn direct(&mut self, call: Option<CallId>, directive: Directive) {
+        self.effects
+            .extend(call.map(|call| Effect::Direct(call, Ok(directive))));
+    }
+
+    pub(super) fn direct_after_commit(&mut self, call: Option<CallId>, directive: Directive) {
+        if let Some(call) = call {
+            self.after_commit(Effect::Direct(call, Ok(directive)), IfUnwritten::Fail);
+        }
+    }
+
+    /// Tells a worker that its generation is ending, so that its step is not taken.
+    pub(super) fn refuse(&mut self, call: Option<CallId>) {
+        let ending = || Err(Code::Closed.with("its own work is ending"));
+        self.effects
+            .extend(call.map(|call| Effect::Direct(call, ending())));
+    }
+
+    /// Adds to the log of an active generation.
+    pub(super) fn append(&mut self, id: SubagentId, entry: Entry) {
+        let active = self.active.get_mut(&id).expect("the generation is active");
+        if matches!(entry, Entry::Checkpoint(_)) {
+            (active.after, active.history_bytes) = Default::default();
+        }
+        active.history_bytes += entry.bytes();
+        let run = &self.tree.get(id).expect("it is on record").latest.run;
+        self.commits
+            .next
+            .run(run)
+            .entries
+            .push((self.now, LogEntry(entry)));
+    }
+
+    /// Makes `text` the output of an active generation, unless it is blank.
+    pub(super) fn say(&mut self, id: SubagentId, text: Arc<str>) {
+        if !self.rules().say(id, &text) {
+            return;
+        }
+        // The fact holds a short output whole. A long one must outlive a crash too.
+        if text.len() > PREVIEW_BYTES {
+            let run = self.latest(id).run.clone();
+            self.commits.next.run(&run).output = Some(text.clone());
+        }
+        self.active(id).output = Some(text);
+    }
+
+    /// Lets go of records that have been removed, except for the reports of their keys.
+    pub(super) fn forget(&mut self, removed: &[Arc<Record>]) {
+        for record in removed {
+            self.keep_report(record);
+            self.release(record.runs().cloned());
+        }
+    }
+
+    /// `record` has just given up its key, if it had one.
+    pub(super) fn keep_report(&mut self, record: &Arc<Record>) {
+        if let Some(key) = &record.key {
+            let (record, output) = (record.clone(), None);
+            (self.commits.next.reports).insert(hash_key(key), Some(KeptReport { record, output }));
+        }
+    }
+
+    /// Tells the store that no record refers to `runs` any more.
+    pub(super) fn release(&mut self, runs: impl IntoIterator<Item = RunId>) {
+        let (readers, waiting) = &mut self.snapshot_readers;
+        waiting.extend(runs);
+        if readers.is_empty() {
+            self.commits.next.released.append(waiting);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Receipts and notices that an outside caller has taken, and may yet abandon.
+//!
+//! A receipt is committed before the reply shows it, and the caller may drop its future meanwhile.
+//! So what a call took is put back unless its caller confirms that it has the reply.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+
+use super::command::CallId;
+use crate::protocol::{NoticeKind, Party, Record, SubagentId};
+
+/// One party's view of one generation of a subagent.
+pub type Subject = (SubagentId, u32, Party);
+
+#[derive(Default)]
+pub struct Unconfirmed {
+    by_call: BTreeMap<CallId, Vec<Subject>>,
+    /// With how many calls are about to show each. It is put back only if all are abandoned.
+    taken: BTreeMap<Subject, (usize, Taken)>,
+}
+
+#[derive(Default)]
+pub struct Taken {
+    pub receipt: bool,
+    pub notices: Vec<NoticeKind>,
+}
+
+impl Unconfirmed {
+    /// `call` is about to show `party` the end of `record`, and if it `collects`, to set the receipt.
+    pub fn hold_end(&mut self, call: CallId, record: &Record, party: Party, collects: bool) {
+        let number = record.latest.number;
+        let news =
+            (record.news.iter()).filter(|news| (news.to, news.generation) == (party, number));
+        let taken = Taken {
+            receipt: collects && !record.latest.receipts.contains(&party),
+            notices: news.map(|news| news.kind).collect(),
+        };
+        self.hold(call, (record.id, number, party), taken);
+    }
+
+    pub fn hold(&mut self, call: CallId, subject: Subject, more: Taken) {
+        let (holders, taken) = self.taken.entry(subject).or_default();
+        *holders += 1;
+        taken.receipt |= more.receipt;
+        taken.notices.extend(more.notices);
+        self.by_call.entry(call).or_default().push(subject);
+    }
+
+    /// The call is over. Gives what is to be put back.
+    pub fn settle(&mut self, call: CallId, is_confirmed: bool) -> Vec<(Subject, Taken)> {
+        let mut unused = Vec::new();
+        for subject in self.by_call.remove(&call).unwrap_or_default() {
+            let Entry::Occupied(mut entry) = self.taken.entry(subject) else {
+                continue;
+            };
+            let (holders, taken) = entry.get_mut();
+            *holders -= 1;
+            if is_confirmed {
+                *taken = Taken::default();
+            }
+            if *holders == 0
+                && let (_, taken) = entry.remove()
+                && (taken.receipt || !taken.notices.is_empty())
+            {
+                unused.push((subject, taken));
+            }
+        }
+        unused
+    }
+}

@@ -1,0 +1,51 @@
+//! What every subagent does around its worker: starting up, beginning turns and concluding.
+
+use std::{convert::Infallible, sync::Arc};
+
+use tokio::time::timeout;
+
+use super::{
+    context::Context, conversation::Conversation, inbox::Inbox, run::Run, stop::Stop, work::Worker,
+};
+use crate::protocol::{
+    Reason,
+    session::{GRACE, Progress},
+};
+
+/// Runs `worker` until its generation is ending.
+pub async fn drive(run: Arc<Run>, worker: Arc<dyn Worker>, inbox: Arc<Inbox>) {
+    let Err(Stop(outcome)) = work(&run, &*worker, inbox).await;
+    if let Some(outcome) = outcome {
+        run.tell(Progress::Fail(outcome));
+    }
+}
+
+async fn work(run: &Arc<Run>, worker: &dyn Worker, inbox: Arc<Inbox>) -> Result<Infallible, Stop> {
+    // Boxed, so that what only a start needs is no part of every live subagent.
+    let mut cx = Box::pin(start(run, inbox)).await?;
+    cx.run_open_calls().await?;
+    loop {
+        cx.next_turn().await?;
+        let answer = worker.work(&mut cx).await?;
+        cx.conversation.answer(answer).await?;
+    }
+}
+
+async fn start(run: &Arc<Run>, inbox: Arc<Inbox>) -> Result<Context, Stop> {
+    let still_blocks = |_| {
+        Stop::because(
+            Reason::Crashed,
+            "it cannot restart while a tool or model still blocks",
+        )
+    };
+    let guard = timeout(GRACE, run.tasks.clone().lock_owned())
+        .await
+        .map_err(still_blocks)?;
+    let mut conversation = Conversation::open(run.clone(), inbox).await?;
+    if conversation.transcript.answer().is_some() {
+        conversation.conclude(None).await?;
+    }
+    let open_calls = conversation.transcript.open_calls().count();
+    run.ask(Progress::Start { open_calls }).await?;
+    Context::new(conversation, guard.into()).await
+}

@@ -1,0 +1,180 @@
+//! Subagents with a body of their own, and content that is more than text.
+
+use subagent::{
+    Content, ContentPart, Media, Message, Part, ToolCall,
+    testkit::{self, Scene},
+    worker::{Context, ModelLoop, Stop, Work, Worker},
+};
+
+use super::*;
+
+/// A worker that is this function.
+struct Body(for<'a> fn(&'a mut Context) -> Work<'a>);
+
+impl Worker for Body {
+    fn work<'a>(&'a self, cx: &'a mut Context) -> Work<'a> {
+        self.0(cx)
+    }
+}
+
+fn own(builder: SupervisorBuilder, body: Body) -> SupervisorBuilder {
+    builder.worker(
+        Agent::new("own", "Is written in Rust.").tools(["*", "delegate"]),
+        body,
+    )
+}
+
+fn answer(text: impl Into<String>) -> Result<Vec<Part>, Stop> {
+    Ok(vec![Part::Text(text.into())])
+}
+
+/// Calls a tool unless the history has its result already, and gives that.
+async fn call_once(
+    cx: &mut Context,
+    tool: &str,
+    arguments: serde_json::Value,
+) -> Result<String, Stop> {
+    let result = |cx: &Context| {
+        cx.messages().iter().find_map(|message| match &**message {
+            Message::Results(results) => Some(results[0].content.to_string()),
+            _ => None,
+        })
+    };
+    if result(cx).is_none() {
+        let call = ToolCall {
+            id: String::new(),
+            name: tool.into(),
+            arguments: arguments.to_string(),
+            opaque: None,
+        };
+        cx.reply(vec![Part::Call(call)]).await?;
+    }
+    Ok(result(cx).unwrap())
+}
+
+#[tokio::test]
+async fn a_worker_needs_no_model_and_is_restarted_without_repeating_a_call() {
+    static TRIES: AtomicUsize = AtomicUsize::new(0);
+    let body = Body(|cx| {
+        Box::pin(async {
+            let count = call_once(cx, "count", json!({})).await?;
+            if TRIES.fetch_add(1, SeqCst) == 0 {
+                testkit::crash("once");
+            }
+            answer(count)
+        })
+    });
+    let (count, runs) = counter();
+    let (_supervisor, session) = open(own(Supervisor::builder().tool(count), body)).await;
+    let report = session.run(Task::new("own", "Count.")).await.unwrap();
+    assert_completed(&report, "1");
+    assert_eq!((report.activity.restarts, runs()), (1, 1));
+}
+
+#[tokio::test]
+async fn a_worker_delegates_with_one_slot_and_its_child_is_cancelled_with_it() {
+    let body = Body(|cx| {
+        Box::pin(async {
+            let prompt = cx.messages()[0].typed().unwrap().to_owned();
+            answer(call_once(cx, "delegate", json!({"agent": "any", "prompt": prompt})).await?)
+        })
+    });
+    let model = ScriptedModel::new();
+    let (_supervisor, session) = open(own(builder(&model), body).max_concurrent(1)).await;
+    let report = session
+        .run(Task::new("own", script([Step::text("leaf")])))
+        .await
+        .unwrap();
+    assert_completed(&report, "leaf");
+
+    let parent = session
+        .spawn(Task::new("own", script([Step::hang()])))
+        .await
+        .unwrap();
+    model.until(|log| log.requests.len() == 2).await;
+    assert_eq!(parent.cancel().await.unwrap().status, Status::Cancelled);
+    assert_eq!(model.log().open, 0);
+}
+
+#[tokio::test]
+async fn a_worker_that_wraps_the_model_loop_gets_each_steer_once_though_its_actor_is_killed() {
+    let body = Body(|cx| {
+        Box::pin(async {
+            ModelLoop.work(cx).await?;
+            let typed = cx.messages().iter().filter_map(|message| message.typed());
+            answer(Vec::from_iter(typed.skip(1)).join(", "))
+        })
+    });
+    let model = ScriptedModel::new();
+    let (_supervisor, session) = open(own(builder(&model), body)).await;
+    let prompt = script([Step::text("first").when("go")]);
+    let subagent = session.spawn(Task::new("own", prompt)).await.unwrap();
+    model.until(|log| log.open == 1).await;
+    subagent.steer("left").await.unwrap();
+    assert!(testkit::kill_subagent(&session, subagent.id()).await);
+    subagent.steer("right").await.unwrap();
+    model.open("go");
+    assert_completed(&subagent.join().await.unwrap(), "left, right");
+}
+
+#[tokio::test]
+async fn a_worker_can_fail_but_cannot_pass_for_cancelled_or_ask_a_model_that_it_lacks() {
+    let bodies = [
+        (
+            Body(|_| Box::pin(async { Err(Stop::because(Reason::Budget, "too dear")) })),
+            Reason::Budget,
+            "too dear",
+        ),
+        (
+            Body(|_| Box::pin(async { Err(Stop::because(Reason::Requested, "a lie")) })),
+            Reason::Crashed,
+            "a lie",
+        ),
+        (
+            Body(|cx| ModelLoop.work(cx)),
+            Reason::ModelError,
+            "its session has none",
+        ),
+    ];
+    for (body, reason, failure) in bodies {
+        let (_supervisor, session) = open(own(Supervisor::builder(), body)).await;
+        assert_ended(
+            &session.run(Task::new("own", "Try.")).await.unwrap(),
+            reason,
+            failure,
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_tools_images_and_documents_reach_the_model_also_after_a_crash() {
+    let parts = || {
+        [
+            ContentPart::Text("Sales:".into()),
+            ContentPart::Image(Media::new("image/png", [0, 255, 10])),
+            ContentPart::Document(Media::new("application/pdf", *b"%PDF")),
+        ]
+    };
+    let chart = tool_fn("chart", "Draws.", move |_, (): ()| async move {
+        Ok(Content::from_iter(parts()))
+    });
+    let (model, storage) = (ScriptedModel::new(), tempfile::tempdir().unwrap());
+    let (supervisor, session) = open(builder(&model).tool(chart).archive(storage.path())).await;
+    session
+        .spawn(task([call("chart"), Step::hang()]))
+        .await
+        .unwrap();
+    model.until(|log| log.requests.len() == 2).await;
+    testkit::kill_session(&session).await;
+    let session = supervisor.session("test").await.unwrap();
+    session.continue_interrupted().await.unwrap();
+    model.until(|log| log.requests.len() == 3).await;
+
+    let seen = |scene: &Scene| match &*scene.messages[2] {
+        Message::Results(results) => results[0].content.parts().into_owned(),
+        other => panic!("{other:?}"),
+    };
+    for request in &model.log().requests[1..] {
+        assert_eq!(seen(request), parts());
+    }
+}

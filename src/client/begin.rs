@@ -297,7 +297,7 @@ impl Client {
             self.port.send(ToSession::Input(Input::Unreadable(
                 record.latest.run.clone(),
             )));
-            Code::NotResumable.with(message + "; this passes if its files come back")
+            Code::NotResumable.with(message + "; this may pass, if what is missing comes back")
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Language models: the [`Model`] trait, and providers that implement it.
 
 mod answer;
+mod api;
 pub(crate) mod compaction;
 mod discover;
 mod failure;
@@ -20,9 +21,10 @@ mod value;
 mod wire;
 
 pub(crate) use answer::NoAnswer;
+pub use api::Api;
 pub(crate) use model::Encoded;
 pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
-pub use provider::{Api, Provider};
+pub use provider::Provider;
 pub use registry::Models;
 pub(crate) use retry::{Cooldowns, LONGEST_PAUSE, pauses};
 pub use served::ProviderModel;

@@ -11,32 +11,14 @@ use reqwest::{
     Url,
     header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue},
 };
-use serde::{Deserialize, Serialize};
 
 use super::{
-    ModelError,
+    Api, ModelError,
     http::{self, Endpoint},
     profile::Profile,
     table::Style,
 };
-use crate::protocol::{Code, Result, display_as_in_json};
-
-/// A wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Api {
-    /// OpenAI Chat Completions, which most other servers copy.
-    #[serde(rename = "openai-completions")]
-    ChatCompletions,
-    /// OpenAI Responses.
-    #[serde(rename = "openai-responses")]
-    Responses,
-    /// Anthropic Messages.
-    #[serde(rename = "anthropic-messages")]
-    Messages,
-}
-
-display_as_in_json!(Api);
+use crate::protocol::{Code, Result};
 
 /// A provider that needs nothing but a key.
 pub(super) struct Hosted {

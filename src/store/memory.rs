@@ -96,7 +96,7 @@ fn run<'a>(sessions: &'a Sessions, id: &RunId) -> Result<&'a Run> {
     let found = sessions
         .get(&id.session)
         .and_then(|it| it.runs.get(&id.run));
-    found.ok_or_else(|| Code::NotFound.with("it is not in memory, and this session has no archive"))
+    found.ok_or_else(|| Code::NotFound.with("the store in memory does not hold it"))
 }
 
 fn history(sessions: &Sessions, history: &History) -> Result<Transcript> {

@@ -171,7 +171,7 @@ impl Suite {
         );
         let page = json!({"action": "result", "subagentIds": [subagent.id()], "offset": 2});
         let page = session.call(Delegation::Subagent, page).await?;
-        let page = page["results"][0]["output"]
+        let page = page["results"][0]["text"]
             .as_str()
             .unwrap_or_default()
             .to_owned();

@@ -13,8 +13,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{PathGrant, Processes, SecretSource, Secrets, ToolError};
+use super::{PathGrant, Processes, SecretSource, Secrets};
 use crate::protocol::{Content, ContentPart, Media, Place, RunId};
+
+/// Why a tool call failed. The model reads its message.
+pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 
 const CANCELLED: &str = "the call was cancelled";
 

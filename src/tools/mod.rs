@@ -20,8 +20,8 @@ mod worktree;
 #[cfg(feature = "testkit")]
 pub(crate) use arguments::BadArguments;
 pub(crate) use built_in::built_in;
-pub use context::ToolContext;
 pub(crate) use context::{Stamps, ToolEnvironment, Values};
+pub use context::{ToolContext, ToolError};
 pub use function::tool_fn;
 #[cfg(feature = "mcp")]
 pub use mcp::McpServers;
@@ -30,5 +30,5 @@ pub(crate) use path_grant::PathGrant;
 pub(crate) use processes::Processes;
 pub(crate) use secrets::{SecretSource, Secrets};
 pub use source::{Listing, ToolSource};
-pub use tool::{InOrder, Tool, ToolError, ToolFuture};
+pub use tool::{InOrder, Tool, ToolFuture};
 pub(crate) use worktree::{Git, Worktree};

@@ -1,12 +1,9 @@
-//! The interface between the turn loop and a tool.
+//! The interface between a worker and a tool.
 
 use std::{pin::Pin, sync::Arc};
 
-use super::ToolContext;
+use super::{ToolContext, ToolError};
 use crate::protocol::ToolDefinition;
-
-/// Why a tool call failed. The model reads its message.
-pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What [`Tool::call`] returns. Write it as `Box::pin(async move { … })`.
 pub type ToolFuture<'a> = Pin<Box<dyn Future<Output = Result<String, ToolError>> + Send + 'a>>;

@@ -141,6 +141,39 @@ async fn a_missing_checkpoint_is_noticed_on_opening() {
 }
 
 #[tokio::test]
+async fn a_history_that_was_away_for_a_while_can_be_resumed_once_it_is_back() {
+    let rig = Rig::new();
+    let report = rig.closed_session("s", "precious").await;
+    let (subagent, aside) = (
+        sub(&rig.open("s").await, 1),
+        rig.scratch.path().join("aside"),
+    );
+    fs::rename(folder(&report), &aside).unwrap();
+    assert_refused(
+        subagent.resume("more").await,
+        Code::NotResumable,
+        "may pass",
+    );
+
+    fs::rename(&aside, folder(&report)).unwrap();
+    assert!(rig.history(&subagent).await.contains("precious"));
+    assert!(subagent.info().await.unwrap().resumable);
+}
+
+#[tokio::test]
+async fn a_journal_that_has_lost_its_end_gives_no_id_twice() {
+    let rig = Rig::new();
+    rig.closed_session("s", "first").await;
+    let early = fs::read(rig.journal("s")).unwrap();
+    rig.closed_session("s", "second").await;
+    for (journal, next) in [(early, "sub-3"), (Vec::new(), "sub-4")] {
+        write(rig.journal("s"), journal);
+        assert_eq!(rig.closed_session("s", "new").await.id.to_string(), next);
+        assert_eq!(rig.open("s").await.try_close().await, Ok(()));
+    }
+}
+
+#[tokio::test]
 async fn continuing_names_a_subagent_whose_history_is_gone() {
     let rig = Rig::new();
     let session = rig.open("s").await;

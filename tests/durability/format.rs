@@ -7,13 +7,23 @@ use std::{fs, path::Path};
 use serde_json::json;
 use subagent::{
     Reason, Snapshot, Status, Task,
-    testkit::{Step, kill_session},
+    testkit::{Step, kill_session, kill_supervisor},
 };
 
 use crate::rig::*;
 
-/// The same session, with its records in the journal's first line, and with a line for each.
-const SAMPLES: [&str; 2] = ["archive-v1", "archive-v1-record-lines"];
+/// The same session in each format. Format 1 has its records in the journal's first line, or a line for each.
+const SAMPLES: [&str; 3] = ["archive-v1", "archive-v1-record-lines", "archive-v2"];
+
+/// Each sample, and the last also as a power cut may leave it: with nothing but its write-ahead log.
+fn rigs() -> impl Iterator<Item = Rig> {
+    let bare = rig_with(SAMPLES[2]);
+    let folder = bare.storage.join("sample");
+    let log = fs::read(folder.join("commit.wal")).unwrap();
+    fs::remove_dir_all(&folder).unwrap();
+    crate::common::write(folder.join("commit.wal"), log);
+    SAMPLES.map(rig_with).into_iter().chain([bare])
+}
 
 fn rig_with(sample: &str) -> Rig {
     let rig = Rig::new();
@@ -28,7 +38,8 @@ async fn the_product_makes_a_sample() {
     let mut rig = Rig::new();
     rig.storage = Path::new(env!("CARGO_TARGET_TMPDIR")).join("archive-sample");
     let _ = fs::remove_dir_all(&rig.storage);
-    let session = rig.open("sample").await;
+    let supervisor = rig.start(rig.builder()).await;
+    let session = supervisor.session("sample").await.unwrap();
     let steps = [
         Step::spawn([("doer", "Be the child.")]),
         Step::join(),
@@ -55,22 +66,30 @@ async fn the_product_makes_a_sample() {
     let requests = rig.requests();
     let cut_off = session
         .user()
-        .spawn(task([act("one").when("go"), act("stuck")]))
+        .spawn(task([
+            act("one")
+                .and_call("act", json!({"name": "draw"}))
+                .when("go"),
+            act("stuck"),
+        ]))
         .await
         .unwrap();
     rig.until_requests(requests + 1).await;
     cut_off.steer("delivered").await.unwrap();
     rig.model.open("go");
-    until(|| rig.effects().len() == 2).await;
+    until(|| rig.effects().len() == 3).await;
     cut_off.steer("undelivered").await.unwrap();
-    kill_session(&session).await;
+    kill_supervisor(&supervisor).await;
     fs::remove_file(rig.storage.join("sample/writer.lock")).unwrap();
-    assert_eq!(rig.archive().session(session.id()).unwrap().tree().len(), 3);
+    assert_ne!(
+        fs::read(rig.storage.join("sample/commit.wal")).unwrap(),
+        b""
+    );
 }
 
 #[tokio::test]
-async fn a_version_1_archive_opens_whole() {
-    for rig in SAMPLES.map(rig_with) {
+async fn an_archive_of_each_format_opens_whole_and_goes_on_in_the_latest() {
+    for rig in rigs() {
         let session = rig.open("sample").await;
         let tree = session.tree().await.unwrap();
         let facts = tree.iter().map(|info| {
@@ -106,12 +125,19 @@ async fn a_version_1_archive_opens_whole() {
         assert_eq!(tree[2].undelivered, ["undelivered".into()]);
         assert!(session.usage().await.unwrap().tokens() > tree[0].activity.usage.tokens());
         assert_eq!(complete(&session, "new").await.0.id().to_string(), "sub-5");
+
+        let tree = session.tree().await.unwrap();
+        assert_eq!(json_lines(rig.journal("sample"))[0]["state"]["version"], 2);
+        assert_eq!(
+            rig.crash_and_reopen(&session).await.tree().await.unwrap(),
+            tree
+        );
     }
 }
 
 #[tokio::test]
-async fn a_version_1_archive_resumes_from_its_checkpoints_logs_and_snapshot() {
-    for rig in SAMPLES.map(rig_with) {
+async fn an_archive_of_each_format_resumes_from_its_checkpoints_logs_and_snapshot() {
+    for rig in rigs() {
         let session = rig.open("sample").await;
         let history = rig.history(&sub(&session, 1)).await;
         assert!(
@@ -134,6 +160,55 @@ async fn a_version_1_archive_resumes_from_its_checkpoints_logs_and_snapshot() {
             "{history}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_version_2_archive_gives_back_its_image() {
+    let rig = rig_with(SAMPLES[2]);
+    let history = rig.history(&sub(&rig.open("sample").await.user(), 4)).await;
+    assert!(
+        history.contains(r#"{"image":{"data":"UE5H","mediaType":"image/png"}}"#),
+        "{history}"
+    );
+}
+
+#[tokio::test]
+async fn a_write_ahead_log_that_is_torn_anywhere_gives_the_commits_before_the_tear() {
+    let rig = rig_with(SAMPLES[2]);
+    let supervisor = rig.start(rig.builder()).await;
+    let path = rig.storage.join("sample/commit.wal");
+    let (log, mut last_id) = (fs::read(&path).unwrap(), 0);
+    for tear in (0..log.len()).step_by(97).chain([log.len()]) {
+        let mut zeroed = log.clone();
+        zeroed[tear..]
+            .iter_mut()
+            .take(512)
+            .for_each(|byte| *byte = 0);
+        let mut ids = Vec::new();
+        for torn in [&log[..tear], &zeroed] {
+            fs::remove_dir_all(path.parent().unwrap()).unwrap();
+            crate::common::write(&path, torn);
+            let session = supervisor.session("sample").await.unwrap();
+            assert!(
+                session
+                    .tree()
+                    .await
+                    .unwrap()
+                    .iter()
+                    .all(|info| info.resumable),
+                "at {tear}"
+            );
+            ids.push(
+                json!(session.snapshot().await.unwrap())["tree"]["lastId"]
+                    .as_u64()
+                    .unwrap(),
+            );
+            session.close().await;
+        }
+        assert!(ids[0] == ids[1] && ids[0] >= last_id, "at {tear}: {ids:?}");
+        last_id = ids[0];
+    }
+    assert_eq!(last_id, 4);
 }
 
 #[tokio::test]

@@ -11,7 +11,8 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use subagent::{
-    Agent, Archive, Code, Report, Result, Session, Subagent, Supervisor, SupervisorBuilder, Task,
+    Agent, Archive, Code, Media, Report, Result, Session, Subagent, Supervisor, SupervisorBuilder,
+    Task,
     store::Fact,
     testkit::{FaultyDisk, Scene, ScriptedModel, Step, kill_session, script},
     tool_fn,
@@ -37,7 +38,7 @@ struct Act {
     name: String,
 }
 
-/// A call of `act`. One named `stuck` has its effect and never returns.
+/// A call of `act`. One named `stuck` has its effect and never returns, and `draw` gives an image.
 pub fn act(name: &str) -> Step {
     Step::call("act", json!({"name": name}))
 }
@@ -70,7 +71,10 @@ impl Rig {
 
     pub fn without_archive(&self) -> SupervisorBuilder {
         let effects = self.effects.clone();
-        let act = tool_fn("act", "Acts.", move |_, Act { name }| {
+        let act = tool_fn("act", "Acts.", move |cx, Act { name }| {
+            if name == "draw" {
+                cx.attach_image(Media::new("image/png", *b"PNG"));
+            }
             effects.lock().push(name.clone());
             async move {
                 if name == "stuck" {

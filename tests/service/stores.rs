@@ -96,6 +96,10 @@ impl Store for Tricky {
     fn delete<'a>(&'a self, id: &'a SessionId) -> StoreFuture<'a, ()> {
         self.inner.delete(id)
     }
+
+    fn is_durable(&self) -> bool {
+        self.inner.is_durable()
+    }
 }
 
 impl Writer for TrickyWriter {

@@ -3,7 +3,7 @@
 //! OpenAI gives each call an index of its own, and its id and name once. Servers that copy it
 //! leave out or repeat any of the three, so a fragment's content also decides where it belongs.
 
-use super::{decode::Draft, encode::is_object};
+use super::{body::is_object, draft::Draft};
 use crate::{
     models::ModelError,
     protocol::{Opaque, ToolCall},

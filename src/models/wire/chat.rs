@@ -5,9 +5,9 @@ use serde_json::{Map, Value, value::RawValue};
 
 use super::{
     Format, Progress,
+    body::{Body, arguments, cache_key, content, identifier, non_blank},
     calls::{Calls, Fragment},
-    decode::{Draft, Fault, OpenAiUsage, Text, argument_text, unfinished},
-    encode::{Body, arguments, cache_key, content, identifier, non_blank},
+    draft::{Draft, Fault, OpenAiUsage, Text, argument_text, unfinished},
 };
 use crate::{
     models::{

@@ -1,22 +1,16 @@
 //! Writing a request body, each message once.
 
-use std::{
-    borrow::Cow,
-    hash::{DefaultHasher, Hash, Hasher},
-    mem,
-};
+use std::mem;
 
 use bytes::Bytes;
-use serde::{Serialize, de::IgnoredAny};
-use serde_json::{Map, Value};
 
-use super::Format;
+use super::{
+    body::{Body, non_blank},
+    format::Format,
+};
 use crate::{
     models::{Request, model::LastBody, profile::Profile},
-    protocol::{
-        Message, Opaque, Part, ToolCall, ToolResult,
-        text::{as_name, head, is_name},
-    },
+    protocol::{Message, Part},
 };
 
 /// The body for `request`: the previous one, with the new messages added in place.
@@ -64,113 +58,10 @@ pub fn encode<F: Format>(profile: &Profile, request: &mut Request) -> Bytes {
     body
 }
 
-/// Sends siblings and their follow-ups, which share a prefix, to the same cache.
-pub fn cache_key(request: &Request) -> String {
-    let mut hasher = DefaultHasher::new();
-    (request.place.session.as_str(), &request.place.agent).hash(&mut hasher);
-    format!("{:016x}", hasher.finish())
-}
-
 fn says_something(part: &Part) -> bool {
     match part {
         Part::Text(text) => non_blank(text).is_some(),
         Part::Call(_) => true,
         Part::Opaque(_) => false,
-    }
-}
-
-/// JSON that is being written for one model.
-pub struct Body<'a> {
-    bytes: Vec<u8>,
-    pub profile: &'a Profile,
-}
-
-impl Body<'_> {
-    /// Appends JSON text.
-    pub fn raw(&mut self, json: &str) -> &mut Self {
-        self.bytes.extend_from_slice(json.as_bytes());
-        self
-    }
-
-    /// Appends JSON text, then a value.
-    pub fn put(&mut self, json: &str, value: &(impl Serialize + ?Sized)) -> &mut Self {
-        self.raw(json);
-        serde_json::to_writer(&mut self.bytes, value).expect("plain data, written to memory");
-        self
-    }
-
-    /// Begins an element of the open array.
-    pub fn element(&mut self) -> &mut Self {
-        match self.bytes.last() {
-            Some(b'[') => self,
-            _ => self.raw(","),
-        }
-    }
-
-    /// Appends a field whose value is an array, unless it would be empty.
-    pub fn array<T>(
-        &mut self,
-        name: &str,
-        items: impl IntoIterator<Item = T>,
-        mut write: impl FnMut(&mut Self, T),
-    ) -> &mut Self {
-        let mut items = items.into_iter().peekable();
-        if items.peek().is_some() {
-            self.put(",", name).raw(":[");
-            items.for_each(|item| write(self.element(), item));
-            self.raw("]");
-        }
-        self
-    }
-
-    /// The JSON object in `opaque`, if this model made it.
-    pub fn own<'o>(&self, opaque: &'o Opaque) -> Option<&'o str> {
-        let json = opaque.json.trim();
-        (opaque.origin == self.profile.origin && is_object(json)).then_some(json)
-    }
-
-    /// Adds the fields in `opaque` to the open object, if this model made it.
-    pub fn fields(&mut self, opaque: Option<&Opaque>) -> &mut Self {
-        let object = opaque.and_then(|opaque| self.own(opaque));
-        match object.and_then(|object| non_blank(&object[1..object.len() - 1])) {
-            Some(fields) => self.raw(",").raw(fields),
-            None => self,
-        }
-    }
-}
-
-/// Whether `json` is one whole JSON object.
-pub fn is_object(json: &str) -> bool {
-    let json = json.trim();
-    json.starts_with('{') && json.ends_with('}') && serde_json::from_str::<IgnoredAny>(json).is_ok()
-}
-
-pub fn non_blank(text: &str) -> Option<&str> {
-    (!text.trim_start().is_empty()).then_some(text)
-}
-
-/// The arguments of a past call. Servers parse them, and refuse the request if they are not an
-/// object; the call's result has told the model what was wrong.
-pub fn arguments(call: &ToolCall) -> &str {
-    // Parsed in full, since skipping over it would let half a surrogate pair through.
-    match serde_json::from_str::<Map<String, Value>>(&call.arguments) {
-        Ok(_) => &call.arguments,
-        Err(_) => "{}",
-    }
-}
-
-/// The content of a result, which some servers refuse if it is empty.
-pub fn content(result: &ToolResult) -> &str {
-    non_blank(&result.content).unwrap_or("(no output)")
-}
-
-/// `text` as 1 to 64 of `A-Za-z0-9_-`, which providers demand even of a name that a model made up.
-pub fn identifier(text: &str) -> Cow<'_, str> {
-    if text.is_empty() {
-        "_".into()
-    } else if is_name(text, 64) {
-        text.into()
-    } else {
-        head(&as_name(text), 64).to_owned().into()
     }
 }

@@ -5,8 +5,8 @@ use serde_json::value::RawValue;
 
 use super::{
     Format, Progress,
-    decode::{Draft, Fault, Text, field, unfinished},
-    encode::{Body, arguments, content, identifier, non_blank},
+    body::{Body, arguments, content, identifier, non_blank},
+    draft::{Draft, Fault, Text, field, unfinished},
 };
 use crate::{
     models::{ModelError, Request, failure, profile::Profile, table::Style},

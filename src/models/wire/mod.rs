@@ -1,50 +1,24 @@
 //! The three wire formats, with no I/O: a conversation to bytes, and bytes to a reply.
 //!
-//! What they have in common is in [`encode`] and [`decode`]; each has one file for the rest.
+//! Each is a [`Format`] in a file of its own. [`encode()`] has one write a [`Body`](body::Body), and a
+//! [`Reader`] has one fill in a [`Draft`](draft::Draft).
 
+mod body;
 mod calls;
 mod chat;
 mod decode;
+mod draft;
 mod encode;
+mod format;
 mod messages;
 mod responses;
 
 pub(super) use self::{
     chat::Chat,
-    decode::{Progress, Reader},
+    decode::Reader,
+    draft::Progress,
     encode::encode,
+    format::Format,
     messages::Messages,
-    responses::Responses,
+    responses::{Responses, is_commentary},
 };
-use self::{
-    decode::{Draft, Fault},
-    encode::Body,
-};
-use super::{ModelError, Request, profile::Profile};
-use crate::protocol::{Part, ToolResult};
-
-/// One wire format. A value holds what it must remember between the events of one reply.
-pub(super) trait Format: Default + Send {
-    /// How the names of its events begin. Any other event is skipped if it cannot be read.
-    const EVENTS: &[&str];
-
-    /// Writes all that comes before the messages, up to the `[` that opens them.
-    fn head(body: &mut Body, request: &Request);
-
-    /// Writes a user's message, whose text is not blank.
-    fn user(body: &mut Body, text: &str);
-
-    /// Writes a reply, whose last part is a call or text that is not blank.
-    fn assistant(body: &mut Body, parts: &[Part]);
-
-    /// Writes the results of the reply just before.
-    fn results(body: &mut Body, results: &[ToolResult]);
-
-    /// Reads the data of one event.
-    fn event(&mut self, data: &str, draft: &mut Draft) -> Result<(), Fault>;
-
-    /// The parts of a reply that has ended.
-    fn parts(self, profile: &Profile) -> Result<Vec<Part>, ModelError>;
-}
-
-pub(super) use responses::is_commentary;

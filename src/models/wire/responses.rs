@@ -7,8 +7,8 @@ use serde_json::{Map, Value, value::RawValue};
 
 use super::{
     Format, Progress,
-    decode::{Draft, Fault, OpenAiUsage, Text, argument_text, field, unfinished},
-    encode::{Body, arguments, cache_key, content, identifier, non_blank},
+    body::{Body, arguments, cache_key, content, identifier, non_blank},
+    draft::{Draft, Fault, OpenAiUsage, Text, argument_text, field, unfinished},
 };
 use crate::{
     models::{ModelError, Request, failure, profile::Profile},

@@ -1,18 +1,22 @@
 //! Random sequences of requests against the rules, with no runtime.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use proptest::{
     prelude::*,
     test_runner::{RngSeed, TestRunner},
 };
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
 use super::*;
 use crate::protocol::{
-    Caller, CompletionNotify, Estimate, Keyed, Limits, NoticeKind, Party, Reason, RestartPolicy,
-    Result, RunId, SUBAGENT_TOOL, Saved, Setup, Snapshot, Status, Timestamp,
+    Caller, CompletionNotify, Estimate, EventKind, Fact, Keyed, Limits, NoticeKind, Party, Reason,
+    RestartPolicy, Result, RunId, SUBAGENT_TOOL, Saved, Setup, Snapshot, Status, SubagentId,
+    Timestamp, Usage,
 };
 
 const MAIN: SubagentId = SubagentId::MAIN;

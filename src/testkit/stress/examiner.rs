@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{
-    ledger::{Brief, Job},
-    player::STEER,
+    ledger::{Brief, Job, STEER},
+    setting::Setting,
     witness::{Evidence, session_of},
-    world::Setting,
 };
 use crate::{Message, Part, Place, SubagentId, protocol::notes, testkit::Scene};
 

@@ -5,6 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use super::{Grant, Plays};
 use crate::{Status, SubagentId};
 
+/// What every steering message begins with. The rest makes it unique.
+pub const STEER: &str = "steer ";
+
 /// What a prompt says of the work: the model reads it, and passes it on to its children.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Brief {

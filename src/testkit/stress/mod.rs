@@ -7,8 +7,11 @@ mod op;
 mod player;
 mod report;
 mod scenario;
+mod setting;
 mod shrink;
+mod subject;
 mod tenant;
+mod time;
 mod tools;
 mod witness;
 mod world;
@@ -20,20 +23,21 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
-    time::Duration,
 };
 
 use fastrand::Rng;
-use futures::FutureExt;
-use futures::future::{BoxFuture, join_all};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
 use serde_json::Value;
 use tokio::runtime::{Builder, Handle};
 
-use self::world::{Setting, World};
 pub use self::{
     op::{Grant, Op, Plays},
     report::{Calls, StressReport, Violation},
 };
+use self::{setting::Setting, subject::Subject, time::eventually, world::World};
 use crate::{Action, Agent, Place, SupervisorBuilder, Verdict, tools::Tool};
 
 /// On the real clock a scenario mostly waits, so this many share a runtime.
@@ -73,16 +77,11 @@ pub struct Stress {
     scenarios: u64,
     clock: Clock,
     threads: usize,
-    tools: Vec<(Arc<dyn Tool>, Arc<Arguments>)>,
-    agents: Vec<Agent>,
-    policy: Option<Arc<Policy>>,
-    configure: Arc<dyn Fn(SupervisorBuilder) -> SupervisorBuilder + Send + Sync>,
+    subject: Subject,
     checks: Vec<Arc<Check>>,
 }
 
-type Arguments = dyn Fn(u64) -> Value + Send + Sync;
 type Check = dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync;
-type Policy = dyn Fn(Place, Action) -> BoxFuture<'static, Verdict> + Send + Sync;
 
 impl Default for Stress {
     fn default() -> Self {
@@ -98,10 +97,7 @@ impl Stress {
             scenarios: 200,
             clock: Clock::Both,
             threads: 1,
-            tools: Vec::new(),
-            agents: Vec::new(),
-            policy: None,
-            configure: Arc::new(|builder| builder),
+            subject: Subject::default(),
             checks: Vec::new(),
         }
     }
@@ -136,14 +132,16 @@ impl Stress {
         tool: impl Tool,
         arguments: impl Fn(u64) -> Value + Send + Sync + 'static,
     ) -> Self {
-        self.tools.push((Arc::new(tool), Arc::new(arguments)));
+        self.subject
+            .tools
+            .push((Arc::new(tool), Arc::new(arguments)));
         self
     }
 
     /// Has the model and the caller spawn `agent` too. It runs on the random model, whichever it names.
     pub fn agent(mut self, mut agent: Agent) -> Self {
         agent.model = None;
-        self.agents.push(agent);
+        self.subject.agents.push(agent);
         self
     }
 
@@ -153,7 +151,7 @@ impl Stress {
     where
         F: Future<Output = Verdict> + Send + 'static,
     {
-        self.policy = Some(Arc::new(move |place, action| Box::pin(hook(place, action))));
+        self.subject.policy = Some(Arc::new(move |place, action| Box::pin(hook(place, action))));
         self
     }
 
@@ -163,7 +161,7 @@ impl Stress {
         mut self,
         configure: impl Fn(SupervisorBuilder) -> SupervisorBuilder + Send + Sync + 'static,
     ) -> Self {
-        self.configure = Arc::new(configure);
+        self.subject.configure = Arc::new(configure);
         self
     }
 
@@ -232,7 +230,7 @@ impl Stress {
             report
         };
         thread::scope(|scope| {
-            let mut report = self.blank_report();
+            let mut report = self.subject.blank_report();
             for worker in Vec::from_iter((0..self.threads).map(|_| scope.spawn(work))) {
                 report.add(
                     worker
@@ -249,28 +247,15 @@ impl Stress {
             || self.clock == Clock::Both && seed % REAL_EVERY == REAL_EVERY - 1
     }
 
-    /// A report that names everything of the user's, with nothing counted yet.
-    fn blank_report(&self) -> StressReport {
-        let tools = self
-            .tools
-            .iter()
-            .map(|(tool, _)| tool.definition().name.clone());
-        StressReport {
-            tools: tools.map(|name| (name, Calls::default())).collect(),
-            agents: self
-                .agents
-                .iter()
-                .map(|agent| (agent.name.clone(), 0))
-                .collect(),
-            policy: self.policy.as_ref().map(|_| Calls::default()),
-            ..StressReport::default()
-        }
-    }
-
     fn draw(&self, seed: u64) -> (Setting, Vec<Op<'_>>) {
         let mut rng = Rng::with_seed(seed);
-        let setting = Setting::draw(self, seed, self.is_real(seed), &mut rng);
-        let ops = op::draw(rng, &setting.agents(self), setting.real, setting.archived);
+        let setting = Setting::draw(&self.subject, seed, self.is_real(seed), &mut rng);
+        let ops = op::draw(
+            rng,
+            &setting.agents(&self.subject),
+            setting.real,
+            setting.archived,
+        );
         (setting, ops)
     }
 
@@ -318,7 +303,7 @@ impl Stress {
         runtime.expect("a runtime starts").block_on(async {
             let mut report = StressReport::default();
             let plays = (scenarios.iter())
-                .map(|(setting, ops)| scenario::play(World::new(self, *setting), ops));
+                .map(|(setting, ops)| scenario::play(World::new(&self.subject, *setting), ops));
             for one in join_all(plays).await {
                 report.add(one);
             }
@@ -345,17 +330,6 @@ impl Stress {
     }
 }
 
-/// Whether `condition` comes true in the moment that it takes to drop what was killed.
-async fn eventually(real: bool, condition: impl Fn() -> bool) -> bool {
-    for _ in 0..if real { 10_000 } else { 50 } {
-        if condition() {
-            return true;
-        }
-        tokio::time::sleep(Duration::from_millis(2)).await;
-    }
-    false
-}
-
 /// Scenarios start runtimes, which a thread that is already in one must not.
 fn off_the_runtime<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let done = thread::scope(|scope| scope.spawn(work).join());
@@ -368,13 +342,5 @@ fn unnumbered(seed: u64, message: String) -> Violation {
         invariant: None,
         message,
         steps: None,
-    }
-}
-
-/// Lets so many milliseconds pass, or with none, lets the other tasks run.
-async fn pass(ms: u64) {
-    match ms {
-        0 => tokio::task::yield_now().await,
-        _ => tokio::time::sleep(Duration::from_millis(ms)).await,
     }
 }

@@ -13,14 +13,15 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Arguments, Plays, Stress,
+    Plays,
     examiner::examine,
-    ledger::Brief,
+    ledger::{Brief, STEER},
     op::moment,
-    pass,
+    setting::{ISOLATED, Setting, TYPED},
+    subject::{Arguments, Subject},
+    time::pass,
     tools::{BACKGROUND_JOBS, CHANGE, DENIED, FORBIDDEN, GATED, PRIVILEGED, WORK},
     witness::{Witness, session_of},
-    world::Setting,
 };
 use crate::{
     Part, Place, SubagentId, ToolCall, Usage,
@@ -28,16 +29,10 @@ use crate::{
     testkit::{Scene, crash},
 };
 
-/// What every steering message begins with. The rest makes it unique.
-pub const STEER: &str = "steer ";
 /// A model that the supervisor has and the session does not.
 pub const FOREIGN_MODEL: &str = "foreign/model";
 /// Where the model tries to write, outside every workspace.
 pub const OUTSIDE: &str = "../../outside.txt";
-/// An agent whose answer must be a JSON string.
-pub const TYPED: &str = "typed";
-/// An agent with a git worktree.
-pub const ISOLATED: &str = "isolated";
 
 /// What all the models of a scenario play from.
 pub struct Script {
@@ -52,11 +47,15 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn new(stress: &Stress, setting: Setting) -> Self {
-        let tools = stress.tools.iter();
+    pub fn new(subject: &Subject, setting: Setting) -> Self {
+        let tools = subject.tools.iter();
         Self {
             setting,
-            agents: setting.agents(stress).into_iter().map(Into::into).collect(),
+            agents: setting
+                .agents(subject)
+                .into_iter()
+                .map(Into::into)
+                .collect(),
             tools: tools
                 .map(|(tool, arguments)| (tool.definition().name.clone(), arguments.clone()))
                 .collect(),

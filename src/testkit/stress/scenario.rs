@@ -6,9 +6,10 @@ use fastrand::Rng;
 use tokio::time::timeout;
 
 use super::{
-    Grant, Op, StressReport, Violation, eventually, pass,
+    Grant, Op, StressReport, Violation,
     player::OUTSIDE,
     tenant::{Open, Tenant, stops_in_time},
+    time::{eventually, pass},
     world::World,
 };
 use crate::{

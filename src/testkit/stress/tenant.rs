@@ -8,9 +8,8 @@ use tokio::time::{Instant, timeout};
 use super::{
     Grant, Op, Plays,
     checker::{Checker, KEPT},
-    ledger::Brief,
-    pass,
-    player::STEER,
+    ledger::{Brief, STEER},
+    time::pass,
     world::World,
 };
 use crate::{

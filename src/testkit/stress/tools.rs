@@ -10,7 +10,9 @@ use futures::FutureExt;
 use serde::Deserialize;
 
 use super::{
-    Calls, Grant, Policy, pass,
+    Calls, Grant,
+    subject::Policy,
+    time::pass,
     witness::{Witness, session_of},
 };
 use crate::{

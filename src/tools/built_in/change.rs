@@ -14,7 +14,10 @@ use std::{
 use rustix::fs::Access;
 use tokio::sync::Mutex;
 
-use super::{ABSENT, require_file, stamp};
+use super::{
+    checks::require_file,
+    stamp::{ABSENT, stamp},
+};
 use crate::tools::{ToolContext, ToolError, path_grant};
 
 /// The whole file is held in memory.

@@ -7,11 +7,9 @@ use serde::Deserialize;
 
 use super::{
     change::{Changes, Existing},
-    failed,
+    checks::{failed, refuse_mask, require_text},
     form::Decoded,
-    refuse_mask,
     replace::{Edit, replace},
-    require_text,
 };
 use crate::{
     protocol::text,

@@ -5,7 +5,10 @@ use std::fs;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{failed, path_or_cwd, walk::Walk};
+use super::{
+    checks::{failed, path_or_cwd},
+    walk::Walk,
+};
 use crate::tools::{Tool, ToolContext, ToolError, output, tool_fn};
 
 const DESCRIPTION: &str = "Find files and directories by glob, in path order. \

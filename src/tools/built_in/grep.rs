@@ -10,7 +10,10 @@ use grep_searcher::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{failed, path_or_cwd, require_file, walk::Walk};
+use super::{
+    checks::{failed, path_or_cwd, require_file},
+    walk::Walk,
+};
 use crate::tools::{
     Secrets, Tool, ToolContext, ToolError,
     output::{self, MAX_BYTES},

@@ -5,7 +5,7 @@ use std::{collections::BinaryHeap, fs};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{failed, path_or_cwd};
+use super::checks::{failed, path_or_cwd};
 use crate::tools::{Tool, ToolContext, ToolError, output, tool_fn};
 
 const DESCRIPTION: &str = "List a directory in name order, hidden entries included. \

@@ -6,18 +6,18 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{ABSENT, failed, require_file, require_text, stamp};
+use super::{
+    checks::{failed, require_file, require_text},
+    stamp::{ABSENT, WINDOW, stamp},
+};
 use crate::tools::{
     Tool, ToolContext,
-    output::{self, MAX_BYTES, MAX_LINES},
+    output::{self, MAX_LINES},
     tool_fn,
 };
 
 const DESCRIPTION: &str = "Read a text file, up to 2000 lines or 50 KiB per call. \
     If there is more, the last line gives the offset to continue from.";
-
-/// More than a page, even if every other byte is the CR of a CRLF.
-pub(super) const WINDOW: u64 = (MAX_BYTES + MAX_LINES + 4) as u64;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -7,11 +7,9 @@ use serde::Deserialize;
 
 use super::{
     change::{Changes, Existing},
-    failed,
+    checks::{failed, refuse_mask, require_text},
     form::Decoded,
-    refuse_mask,
     replace::replace_all,
-    require_text,
 };
 use crate::tools::{Tool, ToolContext, ToolError, tool_fn};
 

@@ -6,31 +6,22 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    panic::AssertUnwindSafe,
     sync::Arc,
-    time::Duration,
 };
 
 use futures::FutureExt;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::{
-    sync::{Mutex, OwnedMutexGuard, oneshot},
-    time::timeout,
-};
+use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 use tokio_util::{sync::DropGuard, task::task_tracker::TaskTrackerToken};
 
 use crate::{
-    environment::panic_message,
     protocol::{
-        Batch, Code, Committed, Result, SessionId, StoredSession,
+        Batch, Committed, Result, SessionId, StoredSession,
         ports::{ToSession, local_message},
         session::Input,
     },
-    store::{Store, Writer},
+    store::{Store, Writer, guarded},
 };
-
-/// How long a store may take over a write. So not even a store that hangs holds up a shutdown for good.
-const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Archivist;
 
@@ -38,9 +29,9 @@ pub struct Archivist;
 pub struct StoreAccess {
     pub session: SessionId,
     pub store: Arc<dyn Store>,
-    /// Held with the writer. A write that has begun runs to its end even if its archivist dies, and
-    /// the next archivist waits here for that.
-    pub writer_turn: Arc<Mutex<()>>,
+    /// The epoch of its latest writer, and locked for as long as that exists. A write that has begun
+    /// runs to its end even if its archivist dies, and the next archivist waits here for that.
+    pub epoch: Arc<Mutex<u64>>,
     pub _on_release: (DropGuard, TaskTrackerToken),
 }
 
@@ -71,7 +62,7 @@ enum Job {
 
 struct OpenWriter {
     writer: Box<dyn Writer>,
-    _turn: OwnedMutexGuard<()>,
+    _epoch: OwnedMutexGuard<u64>,
     _access: Arc<StoreAccess>,
 }
 
@@ -133,9 +124,10 @@ impl WriteQueue {
         while !self.is_busy
             && let Some(job) = self.jobs.pop_front()
         {
-            let mut running = Box::pin(job.run(self.writer.take()));
             // A store in memory is done at once, and is spared a task and a message.
-            if let Some(finished) = (&mut running).now_or_never() {
+            let is_quick = matches!(&job, Job::Write(access, ..) if !access.store.is_durable());
+            let mut running = Box::pin(job.run(self.writer.take()));
+            if is_quick && let Some(finished) = (&mut running).now_or_never() {
                 self.finish(finished);
                 continue;
             }
@@ -162,7 +154,7 @@ impl Job {
         let mut written = None;
         match self {
             Self::Open(access, reply) => {
-                let opened = catching_panics(OpenWriter::open(access)).await.flatten();
+                let opened = guarded(OpenWriter::open(access)).await.flatten();
                 let _ = reply.send(opened.map(|(opened, stored)| {
                     writer = Some(opened);
                     stored
@@ -170,9 +162,11 @@ impl Job {
             }
             Self::Write(access, batch, session) => {
                 let id = access.session.clone();
-                let returned = within_deadline(write(access, &mut writer, batch)).await;
+                let returned = guarded(write(access, &mut writer, batch)).await;
                 // A writer that has panicked or hangs is in no known state, so the next write opens another.
-                writer.take_if(|_| returned.is_err());
+                if returned.is_err() {
+                    let _ = guarded(async { drop(writer.take()) }).await;
+                }
                 let result = returned.flatten();
                 if let Err(error) = &result {
                     tracing::error!(session = %id, %error, "a commit failed");
@@ -181,9 +175,7 @@ impl Job {
             }
             Self::Close => {
                 if let Some(open) = writer.take()
-                    && let Err(error) = within_deadline(async { open.writer.close().await })
-                        .await
-                        .flatten()
+                    && let Err(error) = guarded(async { open.writer.close().await }).await.flatten()
                 {
                     tracing::warn!(%error, "a session's store could not be closed in good order");
                 }
@@ -195,16 +187,28 @@ impl Job {
 
 impl OpenWriter {
     async fn open(access: Arc<StoreAccess>) -> Result<(Self, StoredSession)> {
-        let _turn = access.writer_turn.clone().lock_owned().await;
+        let epoch = access.epoch.clone().lock_owned().await;
         let (writer, stored) = access.store.open(&access.session).await?;
-        Ok((
-            Self {
-                writer,
-                _turn,
-                _access: access,
-            },
-            stored,
-        ))
+        Ok((Self::new(writer, epoch, access), stored))
+    }
+
+    async fn reopen(access: Arc<StoreAccess>) -> Result<Self> {
+        let epoch = access.epoch.clone().lock_owned().await;
+        let writer = access.store.reopen(&access.session, *epoch).await?;
+        Ok(Self::new(writer, epoch, access))
+    }
+
+    fn new(
+        writer: Box<dyn Writer>,
+        mut epoch: OwnedMutexGuard<u64>,
+        access: Arc<StoreAccess>,
+    ) -> Self {
+        *epoch = writer.epoch();
+        Self {
+            writer,
+            _epoch: epoch,
+            _access: access,
+        }
     }
 }
 
@@ -216,34 +220,10 @@ async fn write(
     if let Some(open) = writer {
         return open.writer.commit(batch).await;
     }
-    let id = access.session.clone();
-    // The lock may still be held by a write that was given up on, which passes.
-    let reopened = Box::pin(OpenWriter::open(access))
-        .await
-        .map_err(|error| Code::Archive.with(error.message))?;
-    let seq = reopened.0.writer.seq();
-    if seq != batch.after && seq != batch.last() {
-        return Err(Code::Locked.with(format!("the session {id} has been changed elsewhere")));
-    }
-    let open = writer.insert(reopened.0);
-    match seq == batch.after {
+    let open = writer.insert(Box::pin(OpenWriter::reopen(access)).await?);
+    match open.writer.seq() == batch.after {
         true => open.writer.commit(batch).await,
         // The writer that was lost had committed it.
         false => Ok(Committed::default()),
     }
-}
-
-async fn catching_panics<T>(work: impl Future<Output = T>) -> Result<T> {
-    let done = AssertUnwindSafe(work).catch_unwind().await;
-    done.map_err(|panic| {
-        Code::Archive.with(format!("the store panicked: {}", panic_message(&*panic)))
-    })
-}
-
-async fn within_deadline<T>(work: impl Future<Output = T>) -> Result<T> {
-    let too_slow =
-        |_| Code::Archive.with(format!("the store gave no answer in {WRITE_DEADLINE:?}"));
-    timeout(WRITE_DEADLINE, catching_panics(work))
-        .await
-        .map_err(too_slow)?
 }

@@ -18,11 +18,11 @@ use tracing::Instrument;
 
 use super::children::{ChildSpec, Children};
 use crate::{
-    environment::panic_message,
     protocol::{
         Worktree,
         ports::{ToSession, local_message},
         session::{Progress, StopReport},
+        text::panic_message,
     },
     tools::Processes,
     worker::{self, Inbox, Run, Worker},

@@ -269,7 +269,7 @@ impl Supervisor {
                 .store
                 .clone()
                 .unwrap_or_else(|| Arc::new(MemoryStore::scratch())),
-            writer_turn: Arc::default(),
+            epoch: Arc::default(),
             _on_release: (released.clone().drop_guard(), self.status.sessions.token()),
         });
         let session = Registered {

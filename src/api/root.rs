@@ -13,7 +13,7 @@ use crate::{
     actors::{OpenRequest, OpenSession, Supervisor, SupervisorMessage, SupervisorStatus, Workers},
     environment::{Clock, Options, Shared},
     protocol::{Code, Error, Result, SessionId},
-    store::{Disk, FolderStore, Retention, Store},
+    store::{Disk, FolderStore, Guarded, Retention, Store},
 };
 
 /// What only a whole supervisor has.
@@ -55,7 +55,11 @@ impl Root {
         }
         let store = match root.storage {
             None => None,
-            Some(Storage::Store(store)) => Some(store),
+            Some(Storage::Store(_)) if root.retention != Retention::default() => {
+                let why = "`retention` is for an `archive`: a `store` cleans up by its own rules";
+                return Err(Code::InvalidRequest.with(why));
+            }
+            Some(Storage::Store(store)) => Some(Arc::new(Guarded(store)) as Arc<dyn Store>),
             Some(Storage::Archive(path)) => {
                 let disk = root.disk.clone();
                 let folder = root

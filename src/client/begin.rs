@@ -14,7 +14,7 @@ use crate::{
         SubagentId, Task, Transcript, catalogue, check_prompt,
         ports::ToSession,
         session::{
-            Command, Input, PastWork, Precedent, Precedents, Reply, Seen, Spawn, SpawnJoin, Work,
+            Command, Input, PastWork, Plan, Precedent, Precedents, Reply, Seen, Spawn, SpawnJoin,
         },
         wire::flat,
     },
@@ -116,7 +116,7 @@ impl Client {
         agent: Option<&Agent>,
         ceiling: Option<&Arc<Bounds>>,
         task: &Task,
-    ) -> Result<Work> {
+    ) -> Result<Plan> {
         check_prompt("prompt", &task.prompt)?;
         let plan = |definitions: Arc<Definitions>| {
             let planner = self.planner(&definitions, ceiling);
@@ -124,7 +124,7 @@ impl Client {
                 Some(agent) => planner.first(agent, task),
                 None => planner.first(&*planner.agent(task)?, task),
             }?;
-            Ok(Work {
+            Ok(Plan {
                 run: Uuid::now_v7(),
                 setup,
                 ceiling: planner.ceiling.cloned(),
@@ -181,7 +181,7 @@ impl Client {
             .map(Begun::from)
     }
 
-    async fn plan_main(&self, mut task: Task) -> Result<Work> {
+    async fn plan_main(&self, mut task: Task) -> Result<Plan> {
         let last = self.precedents(Precedents::OfPrompt).await?.pop();
         let (last, ceiling) = last.map(|it| (it.record, it.ceiling)).unzip();
         let setup = last.as_ref().map(|last| &last.setup);
@@ -255,7 +255,7 @@ impl Client {
         &self,
         Precedent { record, ceiling }: Precedent,
         prompt: Option<Arc<str>>,
-    ) -> Result<Work> {
+    ) -> Result<Plan> {
         let ceiling = ceiling?;
         record.require_history()?;
         let (options, mut last) = (&self.port.env.options, Setup::clone(&record.setup));
@@ -267,7 +267,7 @@ impl Client {
         let planner = self.planner(&definitions, ceiling.as_ref());
         let setup = planner.next(&last)?;
         let transcript = self.read_history(&record).await?;
-        Ok(Work {
+        Ok(Plan {
             run: Uuid::now_v7(),
             notes: self.changed_agents(&setup, &transcript).await,
             setup,

@@ -13,7 +13,7 @@ pub(crate) use clock::Clock;
 pub(crate) use directories::Directories;
 pub(crate) use options::Options;
 pub(crate) use plan::{Parent, Planner};
+pub(crate) use policy::judge;
 pub use policy::{Action, Approval, Approvals, Verdict};
-pub(crate) use policy::{judge, panic_message};
 pub(crate) use session::{Environment, Shared};
 pub(crate) use toolbox::{CallEffect, Offered};

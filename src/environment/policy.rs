@@ -66,17 +66,10 @@ async fn ask(policy: &Policy, place: &Place, action: Action) -> Verdict {
         Ok(Ok(verdict)) => verdict,
         Ok(Err(panic)) => Verdict::Deny(format!(
             "the policy hook panicked: {}",
-            panic_message(&*panic)
+            crate::protocol::text::panic_message(&*panic)
         )),
         Err(_) => Verdict::Deny(format!("the policy hook gave no verdict in {PATIENCE:?}")),
     }
-}
-
-/// What a panic said.
-pub(crate) fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    text.or(panic.downcast_ref::<&str>().copied())
-        .unwrap_or("a panic with no message")
 }
 
 /// A tool call that waits for a yes or a no. Dropping it is a no.

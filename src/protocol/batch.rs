@@ -11,8 +11,8 @@ use super::{Code, Fact, History, LogEntry, Record, Result, RunId, Saved, Snapsho
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Batch {
-    /// The `seq` of the last fact before this batch. A batch without facts changes nothing that
-    /// it would harm to change twice.
+    /// The `seq` of the last fact before this batch. A batch may have no facts. It must be
+    /// committed all the same, and committing it twice does no harm.
     pub after: u64,
     /// The next entries of the journal.
     pub facts: Vec<Fact>,
@@ -21,10 +21,11 @@ pub struct Batch {
     pub state: Option<Snapshot>,
     /// What has become of each run, by its [UUID](RunId::run).
     pub runs: BTreeMap<Uuid, RunChange>,
-    /// Reports to keep under the hash of a key, or with `None` to delete.
+    /// The reports of keyed tasks, by the hash of their keys. `None` deletes one.
     pub reports: BTreeMap<Uuid, Option<KeptReport>>,
     /// Runs to which no record refers any more. A later run's [history](RunEnd::after) or a
-    /// host's snapshot still may.
+    /// host's snapshot still may, so only a store that gives each ended run its whole history, and is
+    /// not [durable](crate::store::Store::is_durable), can delete them at once.
     pub released: Vec<RunId>,
 }
 
@@ -69,6 +70,13 @@ pub struct KeptReport {
 }
 
 impl KeptReport {
+    /// Roughly the memory that it takes with its output.
+    pub fn bytes(&self) -> usize {
+        const RECORD_BYTES: usize = 1500;
+        let latest = &self.record.latest;
+        RECORD_BYTES + latest.output_bytes + latest.preview.as_deref().map_or(0, str::len)
+    }
+
     /// The run that wrote the output.
     pub fn run(&self) -> &RunId {
         &self.record.latest.run
@@ -103,8 +111,8 @@ impl Batch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Committed {
-    /// Runs whose changes are safe but cannot be read back for now, each with the cause. Those that
-    /// are still active fail, so that they spend no more.
+    /// Runs whose changes are committed but cannot be read yet, each with the cause. The session fails
+    /// those that are active, so that they spend no more.
     pub broken_runs: Vec<(RunId, String)>,
 }
 

@@ -26,8 +26,8 @@ pub(crate) struct Log {
 }
 
 impl History {
-    /// The last run that ended in good order. It stands for its own entries, and before those for
-    /// the history that its [`RunEnd`](crate::store::RunEnd) names.
+    /// The last run that ended with [`Saved::Checkpoint`](crate::Saved::Checkpoint). Read the history
+    /// that its [`RunEnd::after`](crate::store::RunEnd::after) names first, and then its own entries.
     pub fn checkpoint(&self) -> Option<&RunId> {
         self.checkpoint.as_ref()
     }
@@ -56,7 +56,8 @@ impl History {
         self.runs().next().is_some()
     }
 
-    pub(crate) fn runs(&self) -> impl Iterator<Item = &RunId> {
+    /// The checkpoint, and then the logs.
+    pub fn runs(&self) -> impl Iterator<Item = &RunId> {
         self.checkpoint.iter().chain(self.logs())
     }
 }

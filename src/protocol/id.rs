@@ -136,7 +136,8 @@ impl RunId {
         storage.join(self.to_string())
     }
 
-    pub(crate) fn artifacts(&self, storage: &Path) -> PathBuf {
+    /// `<storage>/<session>/<subagent>/<run>/artifacts`, where its tools may leave files.
+    pub fn artifacts(&self, storage: &Path) -> PathBuf {
         self.folder(storage).join(ARTIFACTS)
     }
 }

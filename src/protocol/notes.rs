@@ -9,6 +9,7 @@ const ROSTER_LINES: usize = 20;
 const ROSTER_IDS: usize = 200;
 
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
+pub const GO_ON: &str = "Go on.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
     make it complete.";
 pub const NO_ANSWER: &str = "Your last reply held no answer. Call a tool, or give your final answer \

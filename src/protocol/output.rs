@@ -50,14 +50,14 @@ impl OutputRange {
         self.range.clone()
     }
 
-    /// The length of the whole. A stored output of another length is not the one that is meant: a
-    /// snapshot can show a run that went on to write more.
+    /// The length of the whole output. Refuse with `NotFound` if the stored one has another length or
+    /// another [start](Self::preview): a snapshot can show a run that went on to write something else.
     pub fn total_bytes(&self) -> usize {
         self.record.latest.output_bytes
     }
 
-    /// How the whole begins.
-    pub(crate) fn preview(&self) -> &str {
+    /// The first 2 KiB of the whole output.
+    pub fn preview(&self) -> &str {
         self.record.latest.preview.as_deref().unwrap_or_default()
     }
 

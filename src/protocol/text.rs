@@ -62,3 +62,10 @@ pub fn as_name(text: &str) -> String {
 pub fn is_name(text: &str, most: usize) -> bool {
     (1..=most).contains(&text.len()) && text.chars().all(is_name_char)
 }
+
+/// What a panic said.
+pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or("a panic with no message")
+}

@@ -207,9 +207,10 @@ impl Transcript {
             && self.task < self.messages.len()
     }
 
-    /// Roughly the length of its text.
+    /// Roughly the memory that it takes.
     pub(crate) fn bytes(&self) -> usize {
-        self.system.len() + self.messages.iter().map(|m| m.bytes()).sum::<usize>()
+        let messages = self.messages.iter().map(|it| it.bytes() + it.media_bytes());
+        self.system.len() + messages.sum::<usize>()
     }
 
     fn push(&mut self, message: Arc<Message>) {
@@ -259,8 +260,21 @@ impl Transcript {
 impl FromIterator<LogEntry> for Transcript {
     fn from_iter<I: IntoIterator<Item = LogEntry>>(entries: I) -> Self {
         let mut transcript = Self::default();
-        entries.into_iter().for_each(|it| transcript.apply(it.0));
+        transcript.extend(entries);
         transcript
+    }
+}
+
+impl Extend<LogEntry> for Transcript {
+    fn extend<I: IntoIterator<Item = LogEntry>>(&mut self, entries: I) {
+        entries.into_iter().for_each(|it| self.apply(it.0));
+    }
+}
+
+/// One entry that takes the place of all before it.
+impl From<Transcript> for LogEntry {
+    fn from(whole: Transcript) -> Self {
+        Self(Entry::Checkpoint(whole.into()))
     }
 }
 
@@ -296,7 +310,15 @@ impl Part {
 }
 
 impl Message {
-    /// Roughly its length.
+    fn media_bytes(&self) -> usize {
+        match self {
+            Self::User(content) => content.media_bytes(),
+            Self::Assistant(_) => 0,
+            Self::Results(results) => results.iter().map(|it| it.content.media_bytes()).sum(),
+        }
+    }
+
+    /// Roughly the length of its text.
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::User(text) => text.len(),

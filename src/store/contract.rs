@@ -16,7 +16,8 @@ pub type StoreFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a
 ///
 /// Its errors have one of three codes. [`NotFound`](crate::Code::NotFound) is for what is missing or
 /// damaged, and [`Locked`](crate::Code::Locked) for a session that another writer has.
-/// [`Archive`](crate::Code::Archive) is for all other trouble, which is taken as likely to pass.
+/// [`Archive`](crate::Code::Archive) is for all other trouble, which is taken as likely to pass. A call that
+/// panics or takes over 30 seconds counts as that too. Do blocking work in `tokio::task::spawn_blocking`.
 pub trait Store: Send + Sync + 'static {
     /// Gives the one writer of a session, which is new if the store lacks it, and what it holds.
     ///
@@ -27,14 +28,34 @@ pub trait Store: Send + Sync + 'static {
         session: &'a SessionId,
     ) -> StoreFuture<'a, (Box<dyn Writer>, StoredSession)>;
 
+    /// Gives a writer in place of the one with this [epoch](Writer::epoch), which has panicked, hung or been lost.
+    ///
+    /// If the session has been opened since, it refuses with `Locked` and leaves the new owner alone.
+    /// Otherwise a commit of the old writer that is still under way
+    /// either shows in [`Writer::seq`] or never takes effect.
+    fn reopen<'a>(&'a self, session: &'a SessionId, epoch: u64)
+    -> StoreFuture<'a, Box<dyn Writer>>;
+
     /// The facts of a session after the one numbered `after`, in order. Those before its latest
     /// [state](Batch::state) may be gone.
     fn facts<'a>(&'a self, session: &'a SessionId, after: u64) -> StoreFuture<'a, Vec<Fact>>;
 
-    /// The conversation that `history` stands for.
+    /// The conversation that `history` stands for. Where `entries` gives a run's log, and `after` what
+    /// its [`RunEnd`](super::RunEnd) named, that is:
+    ///
+    /// ```
+    /// # use subagent::{RunId, store::{History, LogEntry, Transcript}};
+    /// # fn entries(_: &RunId) -> Vec<LogEntry> { Vec::new() }
+    /// # fn after(_: &RunId) -> History { History::default() }
+    /// fn read(history: &History) -> Transcript {
+    ///     let mut transcript = history.checkpoint().map(|run| read(&after(run))).unwrap_or_default();
+    ///     transcript.extend(history.runs().flat_map(entries));
+    ///     transcript
+    /// }
+    /// ```
     fn history<'a>(&'a self, history: &'a History) -> StoreFuture<'a, Transcript>;
 
-    /// For each of these, whether a first look finds it. It reads none of them, and in doubt says yes.
+    /// Whether each history exists, found out without reading it. One that cannot be checked just now does.
     fn has_histories(&self, histories: Vec<History>) -> StoreFuture<'_, Vec<bool>>;
 
     /// A part of a run's output.
@@ -57,7 +78,7 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// A folder of this machine in which it makes `<run>/artifacts` as each [run](crate::RunId)
+    /// The local folder in which it creates a run's [`artifacts`](crate::RunId::artifacts) when that
     /// begins. Worktrees go there too. Without one, runs have no folder.
     fn folder(&self) -> Option<&Path> {
         None
@@ -71,6 +92,9 @@ pub trait Store: Send + Sync + 'static {
 
 /// Commits the batches of one session, one at a time. Dropping it is as if its process had died.
 pub trait Writer: Send + 'static {
+    /// Changes whenever its session is [opened](Store::open).
+    fn epoch(&self) -> u64;
+
     /// The `seq` of the last fact that it has committed, or that the session had when it was opened.
     fn seq(&self) -> u64;
 
@@ -81,7 +105,7 @@ pub trait Writer: Send + 'static {
     /// second must change nothing. An error with the code `Locked` stops the session at once.
     fn commit(&mut self, batch: Arc<Batch>) -> StoreFuture<'_, Committed>;
 
-    /// Lets go of the session in good order.
+    /// Flushes and releases the session, so that another writer can open it.
     fn close(self: Box<Self>) -> StoreFuture<'static, ()>;
 }
 
@@ -91,6 +115,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         session: &'a SessionId,
     ) -> StoreFuture<'a, (Box<dyn Writer>, StoredSession)> {
         (**self).open(session)
+    }
+
+    fn reopen<'a>(
+        &'a self,
+        session: &'a SessionId,
+        epoch: u64,
+    ) -> StoreFuture<'a, Box<dyn Writer>> {
+        (**self).reopen(session, epoch)
     }
 
     fn facts<'a>(&'a self, session: &'a SessionId, after: u64) -> StoreFuture<'a, Vec<Fact>> {

@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::contract::{Store, StoreFuture, Writer};
 use crate::protocol::{
-    Batch, Code, Committed, Entry, Error, Fact, History, KeptReport, LogEntry, OutputRange, Result,
+    Batch, Code, Committed, Error, Fact, History, KeptReport, LogEntry, OutputRange, Result,
     RunChange, RunId, Saved, SessionId, Snapshot, StoredSession, Transcript,
 };
 
@@ -20,8 +20,6 @@ use crate::protocol::{
 const MAX_HISTORY_BYTES: usize = 2_000_000;
 /// What the reports of a session's keys may take. Past that the oldest go, and their keys stay.
 const MAX_REPORT_BYTES: usize = 64 << 20;
-/// Roughly what a record takes.
-const RECORD_BYTES: usize = 1500;
 
 /// Keeps sessions in memory until they are deleted, so that they can be closed and opened again
 /// within one process. Clones are the same store.
@@ -37,7 +35,7 @@ pub struct MemoryStore {
 
 #[derive(Default)]
 struct Session {
-    /// Counts the writers that it has had. Only the latest may commit.
+    /// That of its latest writer, which alone may commit. It is random, so that none comes back after a deletion.
     epoch: u64,
     has_writer: bool,
     seq: u64,
@@ -82,6 +80,16 @@ impl MemoryStore {
         }
     }
 
+    fn begin_epoch(&self, id: &SessionId, session: &mut Session) -> Box<dyn Writer> {
+        (session.epoch, session.has_writer) = (fastrand::u64(..), true);
+        Box::new(MemoryWriter {
+            store: self.clone(),
+            session: id.clone(),
+            epoch: session.epoch,
+            seq: session.seq,
+        })
+    }
+
     fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Sessions) -> Result<T>,
@@ -107,6 +115,12 @@ fn history(sessions: &Sessions, history: &History) -> Result<Transcript> {
     Ok(runs.into_iter().flat_map(|run| &run.log).cloned().collect())
 }
 
+/// The session, unless it has had another writer since the one with this epoch.
+fn owned<'a>(sessions: &'a mut Sessions, id: &SessionId, epoch: u64) -> Result<&'a mut Session> {
+    let session = sessions.get_mut(id).filter(|it| it.epoch == epoch);
+    session.ok_or_else(|| Code::Locked.with(format!("the session {id} has been opened elsewhere")))
+}
+
 fn no_session(session: &SessionId) -> Error {
     Code::NotFound.with(format!("the store has no session {session}"))
 }
@@ -121,14 +135,14 @@ impl Store for MemoryStore {
                 .facts
                 .iter()
                 .try_for_each(|fact| stored.apply(fact))?;
-            (session.epoch, session.has_writer) = (session.epoch + 1, true);
-            let writer = MemoryWriter {
-                store: self.clone(),
-                session: id.clone(),
-                epoch: session.epoch,
-                seq: session.seq,
-            };
-            Ok((Box::new(writer) as _, stored))
+            Ok((self.begin_epoch(id, session), stored))
+        })
+    }
+
+    fn reopen<'a>(&'a self, id: &'a SessionId, epoch: u64) -> StoreFuture<'a, Box<dyn Writer>> {
+        Box::pin(async move {
+            let mut sessions = self.sessions.lock();
+            Ok(self.begin_epoch(id, owned(&mut sessions, id, epoch)?))
         })
     }
 
@@ -153,7 +167,9 @@ impl Store for MemoryStore {
     fn output<'a>(&'a self, part: &'a OutputRange) -> StoreFuture<'a, Vec<u8>> {
         self.read(|sessions| {
             let output = run(sessions, part.run())?.output.as_deref();
-            let output = output.filter(|output| output.len() == part.total_bytes());
+            let output = output.filter(|output| {
+                output.len() == part.total_bytes() && output.starts_with(part.preview())
+            });
             let output =
                 output.ok_or_else(|| Code::NotFound.with("its run has written more since"))?;
             Ok(output.as_bytes()[part.bytes()].to_vec())
@@ -189,6 +205,10 @@ impl Store for MemoryStore {
 }
 
 impl Writer for MemoryWriter {
+    fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
     fn seq(&self) -> u64 {
         self.seq
     }
@@ -208,13 +228,8 @@ impl Writer for MemoryWriter {
 impl MemoryWriter {
     fn apply(&mut self, batch: &Batch) -> Result<()> {
         let sessions = &mut *self.store.sessions.lock();
-        if sessions
-            .get(&self.session)
-            .is_none_or(|it| it.epoch != self.epoch)
-        {
-            let id = &self.session;
-            return Err(Code::Locked.with(format!("the session {id} has been opened elsewhere")));
-        } else if batch.after != self.seq {
+        owned(sessions, &self.session, self.epoch)?;
+        if batch.after != self.seq {
             return Ok(());
         }
         // A run's UUID sorts after those of the runs that it goes on from.
@@ -267,10 +282,10 @@ impl MemoryWriter {
             None | Some(Saved::Log) => {}
             Some(Saved::Checkpoint) => {
                 let mut whole = before.unwrap_or_default();
-                run.log.drain(..).for_each(|entry| whole.apply(entry.0));
-                run.log = vec![LogEntry(Entry::Checkpoint(whole.into()))];
+                whole.extend(run.log.drain(..));
+                run.log = vec![whole.into()];
             }
-            Some(Saved::Unchanged | Saved::Lost) => run.log = Vec::new(),
+            Some(_) => run.log = Vec::new(),
         }
     }
 }
@@ -284,13 +299,8 @@ impl Drop for MemoryWriter {
 }
 
 impl Reports {
-    fn size(report: &KeptReport) -> usize {
-        let latest = &report.record.latest;
-        RECORD_BYTES + latest.output_bytes + latest.preview.as_deref().map_or(0, str::len)
-    }
-
     fn insert(&mut self, key: Uuid, report: KeptReport) {
-        self.bytes += Self::size(&report);
+        self.bytes += report.bytes();
         self.by_key.insert(key, report);
         self.oldest_first.push_back(key);
         while let Some(oldest) = self
@@ -302,7 +312,11 @@ impl Reports {
     }
 
     fn remove(&mut self, key: &Uuid) {
-        self.bytes -= self.by_key.remove(key).as_ref().map_or(0, Self::size);
+        self.bytes -= self
+            .by_key
+            .remove(key)
+            .as_ref()
+            .map_or(0, KeptReport::bytes);
     }
 }
 

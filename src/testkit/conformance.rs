@@ -13,8 +13,8 @@ use super::{
 use crate::{
     api::{Session, Supervisor},
     protocol::{
-        Agent, Batch, Code, EventKind, Fact, History, Media, Message, Party, Reason, Result,
-        SessionId, Status, SubagentId, Task,
+        Agent, Batch, Code, Entry, EventKind, Fact, History, LogEntry, Media, Message, Page, Party,
+        Reason, Result, SessionId, Status, SubagentId, Task, hash_key,
     },
     store::Store,
     tools::tool_fn,
@@ -42,8 +42,11 @@ pub async fn check_store(store: impl Store) {
         suite.keeps_all_that_a_killed_session_committed().await?;
         suite.builds_a_history_from_many_runs_and_branches().await?;
         suite.keeps_the_report_of_a_key().await?;
+        suite.gives_only_the_output_that_is_meant().await?;
         suite.commits_a_batch_once().await?;
+        suite.commits_a_batch_without_facts().await?;
         suite.has_one_writer().await?;
+        suite.replaces_only_the_latest_writer().await?;
         suite.deletes_only_a_closed_session().await
     };
     match tokio::time::timeout(Duration::from_secs(300), checks).await {
@@ -252,7 +255,8 @@ impl Suite {
         histories.push(History::at(run));
         assert_eq!(
             self.store.has_histories(histories.clone()).await?,
-            [true, false]
+            [true, false],
+            "`has_histories` tells which are missing"
         );
         let missing = self
             .store
@@ -273,12 +277,128 @@ impl Suite {
         let session = self.supervisor.new_session().await?;
         let id = session.run(task()).await?.id;
         kill_session(&session).await;
-        let report = self.reopen(&session).await?.run(task()).await?;
+        let session = self.reopen(&session).await?;
+        let report = session.run(task()).await?;
         assert_eq!(
             (report.id, report.output),
             (id, Some(awkward_text())),
             "a report outlives its record"
         );
+        session.try_close().await?;
+
+        let (mut writer, _) = self.store.open(session.id()).await?;
+        let reports = [(hash_key("once"), None)].into();
+        writer
+            .commit(
+                Batch {
+                    after: writer.seq(),
+                    reports,
+                    ..Batch::default()
+                }
+                .into(),
+            )
+            .await?;
+        let report = self.store.report(session.id(), hash_key("once")).await;
+        assert_eq!(
+            report.err().map(|it| it.code),
+            Some(Code::NotFound),
+            "`None` deletes a report"
+        );
+        writer.close().await
+    }
+
+    async fn gives_only_the_output_that_is_meant(&self) -> Result<()> {
+        let session = self.supervisor.new_session().await?;
+        let (early, late) = (awkward_text(), format!("later: {}", awkward_text()));
+        let steps = [
+            Step::text(&early).and_call("draw", json!({})),
+            Step::text(&late).when("later"),
+        ];
+        let subagent = session.spawn(Task::new("any", script(steps))).await?;
+        let asked_twice = |it: &Arc<Scene>| is_from(it, &session) && it.messages.len() == 3;
+        self.model
+            .until(|log| log.requests.iter().any(asked_twice))
+            .await;
+        let record = session.handle.client.look(subagent.id()).await?.record;
+        let Page::Stored(all_of_early) = Page::of(&record, None, 0, usize::MAX)? else {
+            unreachable!("it is longer than a preview");
+        };
+        self.model.open("later");
+        subagent.join().await?;
+        session.try_close().await?;
+
+        let output = self
+            .reopen(&session)
+            .await?
+            .subagent(subagent.id())
+            .output()
+            .await;
+        assert!(
+            output == Ok(Some(late)),
+            "an output takes the place of the one before"
+        );
+        let stale = self.store.output(&all_of_early).await;
+        assert!(
+            stale.is_err() || stale == Ok(early.into()),
+            "`output` refuses one of another length or start"
+        );
+        Ok(())
+    }
+
+    async fn commits_a_batch_without_facts(&self) -> Result<()> {
+        let (id, next) = self.session_with_next_batch().await?;
+        let (mut writer, stored) = self.store.open(&id).await?;
+        let run = stored
+            .state
+            .tree
+            .records()
+            .next()
+            .expect("it has a subagent")
+            .latest
+            .run
+            .clone();
+        let mut batch = Batch {
+            after: next.after,
+            ..Batch::default()
+        };
+        let change = batch.run(&run);
+        (change.begins, change.entries) = (true, vec![(0, LogEntry(Entry::user("anew")))]);
+        writer.commit(batch.into()).await?;
+
+        let mut log = History::default();
+        log.push_log(&run);
+        assert_eq!(
+            self.store.history(&log).await?.messages(),
+            [Message::User("anew".into()).into()],
+            "a batch without facts counts, and a run that `begins` has a new log"
+        );
+        writer.close().await
+    }
+
+    async fn replaces_only_the_latest_writer(&self) -> Result<()> {
+        let (id, batch) = self.session_with_next_batch().await?;
+        let lost = self.store.open(&id).await?.0.epoch();
+        let replacement = self.store.reopen(&id, lost).await?;
+        assert_eq!(
+            replacement.seq(),
+            batch.after,
+            "a lost writer can be replaced"
+        );
+        let lost = replacement.epoch();
+        drop(replacement);
+
+        let (mut owner, _) = self.store.open(&id).await?;
+        assert!(
+            self.store.reopen(&id, lost).await.is_err(),
+            "`reopen` takes no session from its new owner"
+        );
+        assert!(
+            owner.commit(batch).await.is_ok(),
+            "a refused `reopen` fences nobody"
+        );
+        owner.close().await?;
+        let refusal = self.store.reopen(&id, lost).await.err().map(|it| it.code);
+        assert_eq!(refusal, Some(Code::Locked), "`reopen` refuses an old epoch");
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! A disk that fails, is slow, or dies along with its process.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -23,6 +23,7 @@ struct Faults {
     schedule: Schedule,
     /// How many of the next writes fail.
     failures: u32,
+    full_file: Option<PathBuf>,
     /// How many more writes and syncs there are before the process counts as dead.
     ops_left: Option<u32>,
     /// Fires at the operation after those. From then on every one fails.
@@ -60,7 +61,13 @@ impl FaultyDisk {
     ///
     /// A commit is tried four times before any caller or subagent hears of that.
     pub fn fail(&self, writes: u32) {
-        self.0.lock().failures = writes;
+        let mut faults = self.0.lock();
+        (faults.failures, faults.full_file) = (writes, None);
+    }
+
+    /// Fails every write to this one file in the same way, until [`fail`](Self::fail) is called.
+    pub fn fill_at(&self, file: impl Into<PathBuf>) {
+        self.0.lock().full_file = Some(file.into());
     }
 
     /// Delays each use of the disk from now on.
@@ -102,7 +109,7 @@ impl SimulatedDisk for Mutex<Faults> {
             faults.death.cancel();
         } else if faults.failures > 0 && matches!(op, DiskOp::Write(_)) {
             faults.failures -= 1;
-        } else {
+        } else if !matches!(op, DiskOp::Write(path) if Some(path) == faults.full_file.as_deref()) {
             faults.ops_left = faults.ops_left.map(|left| left - 1);
             faults
                 .unsynced

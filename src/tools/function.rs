@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Tool, ToolContext, ToolError, ToolFuture, arguments};
-use crate::protocol::{Content, ContentPart, ToolDefinition};
+use crate::protocol::{Content, ContentPart, Media, ToolDefinition};
 
 /// Makes a tool from an async function.
 ///
 /// The model is shown the schema of `A`, with the doc comments of its fields. Arguments that do
-/// not fit are refused by name before `function` runs. Text or [`Content`] that it returns reaches
+/// not fit are refused by name before `function` runs. Text, [`Content`] or [`Media`] that it returns reaches
 /// the model as it is, and any other value as JSON.
 ///
 /// ```
@@ -73,12 +73,26 @@ where
         Box::pin(async move {
             let arguments = arguments::parse(arguments, &self.definition.parameters)?;
             let output = (self.function)(cx.clone(), arguments).await?;
-            match (&output as &dyn Any).downcast_ref() {
-                Some(content) => Ok(attach_media(&cx, content)),
+            match as_content(&output) {
+                Some(content) => Ok(attach_media(&cx, &content)),
                 None => into_text(output),
             }
         })
     }
+}
+
+fn as_content(output: &dyn Any) -> Option<Content> {
+    let part = |media: &Media| match media.media_type.starts_with("image/") {
+        true => ContentPart::Image(media.clone()),
+        false => ContentPart::Document(media.clone()),
+    };
+    let single = output
+        .downcast_ref()
+        .cloned()
+        .or_else(|| output.downcast_ref().map(part));
+    single
+        .map(|part| Content::from_iter([part]))
+        .or_else(|| output.downcast_ref().cloned())
 }
 
 /// Attaches the images and documents of `content` to the call's result, and gives its text.

@@ -24,6 +24,10 @@ use crate::{
 ///
 /// Each step that can start something waits for a slot, is held to the generation's limits and the
 /// host's policies, and is committed first. It gives a [`Stop`] once the generation is ending.
+///
+/// A turn ends with its reply, and the next step begins another. Let each async step finish: after one
+/// that was dropped half way, as by a timeout, the generation fails. To limit its time, use
+/// [`Task::timeout`](crate::Task::timeout).
 pub struct Context {
     pub(super) conversation: Conversation,
     toolset: Toolset,
@@ -32,6 +36,10 @@ pub struct Context {
     encoded: Encoded,
     /// The tokens of the last request and its reply, and how many messages that request had.
     counted: (u64, usize),
+    /// A turn has begun, and has no reply yet.
+    is_in_turn: bool,
+    /// A step is under way. If it is dropped, this copy of the history may lack what the session has.
+    is_in_step: bool,
 }
 
 impl Context {
@@ -42,6 +50,8 @@ impl Context {
             toolset: start::toolset(run, guard, &conversation.transcript).await?,
             encoded: Encoded::default(),
             counted: (0, 0),
+            is_in_turn: false,
+            is_in_step: false,
             conversation,
         })
     }
@@ -85,9 +95,10 @@ impl Context {
     /// Sends the history and the tools to the model, and streams its text to subscribers. The reply
     /// enters the history only by [`reply`](Self::reply), or as the worker's answer.
     ///
-    /// Passing failures are retried, and a provider's pause is waited out without a slot. Any other
-    /// failure ends the generation.
+    /// Transient failures are retried, and a provider's pause is waited out without a slot. Any other
+    /// failure gives a [`Stop`], which the worker should return.
     pub async fn ask(&mut self) -> Result<Result<Reply, Overflow>, Stop> {
+        self.begin_step().await?;
         let (run, transcript) = (&self.conversation.run, &self.conversation.transcript);
         let question = Question {
             model: needed(&self.model)?,
@@ -97,7 +108,9 @@ impl Context {
             encoded: &mut self.encoded,
             is_streamed: true,
         };
-        Ok(request::ask(run, question).await?.map(|(reply, usage)| {
+        let asked = request::ask(run, question).await;
+        self.is_in_step = false;
+        Ok(asked?.map(|(reply, usage)| {
             if usage.tokens() > 0 {
                 self.counted = (usage.tokens(), transcript.messages().len());
             }
@@ -111,6 +124,7 @@ impl Context {
         system: &str,
         message: Message,
     ) -> Result<Result<Reply, Overflow>, Stop> {
+        self.begin_step().await?;
         let question = Question {
             model: needed(&self.model)?,
             system,
@@ -119,25 +133,29 @@ impl Context {
             encoded: &mut Encoded::default(),
             is_streamed: false,
         };
-        Ok(request::ask(&self.conversation.run, question)
-            .await?
-            .map(|(reply, _)| reply))
+        let asked = request::ask(&self.conversation.run, question).await;
+        self.is_in_step = false;
+        Ok(asked?.map(|(reply, _)| reply))
     }
 
-    /// Adds a reply that is no answer to the history. Its text is the output so far, and its tool
-    /// calls have their results in the history when this returns.
+    /// Appends an intermediate reply to the history, and runs its tool calls. Its text is the output so
+    /// far, and the calls' results are the last message when this returns.
     pub async fn reply(&mut self, mut parts: Vec<Part>) -> Result<(), Stop> {
+        self.begin_step().await?;
         self.conversation.transcript.name_calls(&mut parts);
         let text = Part::text_of(&parts);
         self.conversation.reply(parts, &text, None);
         drop(text);
-        self.run_open_calls().await
+        self.run_open_calls().await?;
+        (self.is_in_step, self.is_in_turn) = (false, false);
+        Ok(())
     }
 
     /// Adds a reply to the history only for the model to see again. It is no output, and runs no tool.
     pub fn reject(&mut self, mut parts: Vec<Part>) {
         parts.retain(|part| !matches!(part, Part::Call(_)));
         self.conversation.reply(parts, "", None);
+        self.is_in_turn = false;
     }
 
     /// Has the next turn begin with this note, marked as the runtime's words.
@@ -145,25 +163,28 @@ impl Context {
         self.conversation.next_turn.notes.push(note.into());
     }
 
-    /// Begins another turn: the notes, notices and steering messages that wait enter the history.
+    /// Begins another turn now, in which the notes, notices and steering messages that wait enter the
+    /// history. It counts against the generation's turns, whether or not it asks the model.
     pub async fn next_turn(&mut self) -> Result<(), Stop> {
-        self.conversation.begin_turn().await
+        self.is_in_turn = false;
+        self.begin_turn().await
     }
 
     /// Replaces the messages before `keep_from` with `summary`, except for the first prompt and the
     /// latest. The summary also lists the subagent's children, if its model manages those.
     ///
     /// # Panics
-    /// Unless a turn begins at `keep_from`: it must not be 0, nor the index of tool results.
+    /// Unless a turn begins at `keep_from`: it must not be 0, past the end, or the index of tool results.
     pub async fn compact(&mut self, summary: &str, keep_from: usize) -> Result<(), Stop> {
         let cuts_a_turn = matches!(
             self.messages().get(keep_from).map(|it| &**it),
             Some(Message::Results(_))
         );
         assert!(
-            keep_from > 0 && !cuts_a_turn,
+            (1..=self.messages().len()).contains(&keep_from) && !cuts_a_turn,
             "no turn begins at message {keep_from}"
         );
+        self.begin_turn().await?;
         let run = &self.conversation.run;
         let client = Client {
             port: run.port.clone(),
@@ -191,6 +212,41 @@ impl Context {
     pub fn shorten(&mut self, index: usize) {
         self.conversation.append(vec![Entry::Shortened { index }]);
         (self.encoded, self.counted) = Default::default();
+    }
+
+    /// Begins a turn, unless one is under way.
+    pub(super) async fn begin_turn(&mut self) -> Result<(), Stop> {
+        self.begin_step().await?;
+        self.is_in_step = false;
+        Ok(())
+    }
+
+    async fn begin_step(&mut self) -> Result<(), Stop> {
+        if std::mem::replace(&mut self.is_in_step, true) {
+            // Or a worker that ignores this in a loop could not be aborted.
+            tokio::task::yield_now().await;
+            let failure =
+                "its worker went on after a step of its context had been dropped, or had failed";
+            return Err(Stop::because(Reason::Crashed, failure));
+        }
+        if !self.is_in_turn {
+            // Boxed, or it would be a part of every step's future.
+            Box::pin(self.conversation.begin_turn()).await?;
+            self.is_in_turn = true;
+        }
+        Ok(())
+    }
+
+    /// Takes what the worker has returned. This returns only if there is to be another turn.
+    pub(super) async fn conclude(&mut self, parts: Vec<Part>) -> Result<(), Stop> {
+        if Part::calls_of(&parts).next().is_some() {
+            return Box::pin(self.reply(parts)).await;
+        }
+        // An answer needs no turn of its own, but must follow no step that was dropped.
+        self.is_in_turn = true;
+        self.begin_turn().await?;
+        self.is_in_turn = false;
+        self.conversation.answer(parts).await
     }
 
     pub(super) async fn run_open_calls(&mut self) -> Result<(), Stop> {

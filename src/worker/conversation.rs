@@ -91,13 +91,20 @@ impl Conversation {
     /// Waits for a slot, and takes in the notes, notices and steering messages that wait.
     pub async fn begin_turn(&mut self) -> Result<(), Stop> {
         let mut start = take(&mut self.next_turn);
-        // A crash has taken the note that was to follow this reply, and a model needs a user's turn.
+        // A model needs a user's turn after its own, also where a crash has taken the note that was to follow.
         let ends_with_reply = matches!(
             self.transcript.messages().last().map(|it| &**it),
             Some(Message::Assistant(_))
         );
         if ends_with_reply && start.notes.is_empty() && !start.after_answer {
-            start.notes.push(notes::CONTINUE.into());
+            start.notes.push(
+                if start.recap {
+                    notes::CONTINUE
+                } else {
+                    notes::GO_ON
+                }
+                .into(),
+            );
         }
         let mut delivered = 0;
         loop {
@@ -139,8 +146,7 @@ impl Conversation {
     }
 
     /// Records an answer. This returns only if it does not stand, and there is to be another turn.
-    pub async fn answer(&mut self, mut parts: Vec<Part>) -> Result<(), Stop> {
-        parts.retain(|part| !matches!(part, Part::Call(_)));
+    pub async fn answer(&mut self, parts: Vec<Part>) -> Result<(), Stop> {
         let text = Part::text_of(&parts);
         if text.trim().is_empty() {
             return Err(Stop::because(Reason::EmptyReply, "its answer was blank"));
@@ -229,7 +235,7 @@ async fn recover(run: &Run) -> Result<(Transcript, u32, u32), Stop> {
     }
     let read = store::read_history(&*run.port.env.store, &standing.history).await;
     let unreadable = |error| {
-        Stop::because(
+        Stop::by_runtime(
             Reason::Archive,
             format!("its history could not be read: {error}"),
         )

@@ -25,9 +25,9 @@ async fn work(run: &Arc<Run>, worker: &dyn Worker, inbox: Arc<Inbox>) -> Result<
     let mut cx = Box::pin(start(run, inbox)).await?;
     cx.run_open_calls().await?;
     loop {
-        cx.next_turn().await?;
-        let answer = worker.work(&mut cx).await?;
-        cx.conversation.answer(answer).await?;
+        cx.begin_turn().await?;
+        let parts = worker.work(&mut cx).await?;
+        cx.conclude(parts).await?;
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 };
 
 fn failed(why: impl ToString) -> Stop {
-    Stop::because(Reason::Startup, why.to_string())
+    Stop::by_runtime(Reason::Startup, why.to_string())
 }
 
 /// Its model, which is still paused if the work was cut off while the provider asked for that.

@@ -39,7 +39,8 @@ pub type Work<'a> = Pin<Box<dyn Future<Output = Result<Vec<Part>, Stop>> + Send 
 pub trait Worker: Send + Sync + 'static {
     /// Works until it has an answer. It is called at the beginning of a turn, with a slot.
     ///
-    /// It is called again if its answer does not stand: when a steering message or a child's end
+    /// What it returns is the turn's reply, and an answer unless it has tool calls. After those have run
+    /// it is called again, and so it is if its answer does not stand: when a steering message or a child's end
     /// has come meanwhile, or the answer does not fit the task's schema. After a panic or a crash it
     /// is called with the history so far, so it should keep nothing else that matters. The future
     /// is dropped to cancel.

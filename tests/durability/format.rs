@@ -172,6 +172,31 @@ async fn a_version_2_archive_gives_back_its_image() {
     );
 }
 
+#[test]
+fn a_reader_that_cannot_play_the_write_ahead_log_shows_no_stale_tree() {
+    for is_cut in [false, true] {
+        let rig = rig_with(SAMPLES[2]);
+        // A folder in the place of the journal's replacement fails the replay, as a read-only disk would.
+        fs::create_dir(rig.journal("sample").with_added_extension("new")).unwrap();
+        if is_cut {
+            let journal = fs::read_to_string(rig.journal("sample")).unwrap();
+            fs::write(
+                rig.journal("sample"),
+                String::from_iter(journal.split_inclusive('\n').take(3)),
+            )
+            .unwrap();
+        }
+        let read = rig
+            .archive()
+            .session(&"sample".parse().unwrap())
+            .map(|it| it.tree().len());
+        match is_cut {
+            true => assert_refused(read, subagent::Code::Archive, "only in commit.wal"),
+            false => assert_eq!(read, Ok(3)),
+        }
+    }
+}
+
 #[tokio::test]
 async fn a_write_ahead_log_that_is_torn_anywhere_gives_the_commits_before_the_tear() {
     let rig = rig_with(SAMPLES[2]);

@@ -1,16 +1,16 @@
 //! Writes that fail.
 
-use std::fs;
+use std::{fs, process::Stdio};
 
 use serde_json::json;
 use subagent::{
     Code, Reason, Status,
-    testkit::{Step, kill_session, script},
+    testkit::{Step, kill_session, kill_supervisor, script},
 };
 use tokio::process::Command;
 
 use crate::{
-    common::{Rpc, World},
+    common::{Ran, Rpc, World},
     rig::*,
 };
 
@@ -73,6 +73,71 @@ async fn a_run_whose_files_cannot_be_written_fails_alone_and_they_are_made_up_la
     let history = rig.history(&unlucky).await;
     assert!(history.contains("did one") && history.contains("never"));
     assert_eq!(rig.effects(), ["one"]);
+}
+
+#[tokio::test]
+async fn a_log_that_a_replay_cannot_complete_is_not_continued_from_until_it_can() {
+    let rig = Rig::new();
+    let supervisor = rig.start(rig.builder()).await;
+    let session = supervisor.session("s").await.unwrap();
+    let subagent = session
+        .spawn(task([act("one"), Step::hang()]))
+        .await
+        .unwrap();
+    rig.until_requests(2).await;
+    let log = subagent
+        .info()
+        .await
+        .unwrap()
+        .archive_dir
+        .unwrap()
+        .join("events.jsonl");
+    kill_supervisor(&supervisor).await;
+    fs::remove_file(&log).unwrap();
+    fs::create_dir(&log).unwrap();
+
+    let session = rig.open("s").await;
+    let refused = session.continue_interrupted().await.unwrap().remove(0);
+    assert_refused(refused, Code::Archive, "cannot be written out");
+    fs::remove_dir(&log).unwrap();
+    session
+        .continue_interrupted()
+        .await
+        .unwrap()
+        .remove(0)
+        .unwrap();
+    rig.until_requests(3).await;
+    assert_eq!(Vec::from_iter(rig.last_request().results()), ["did one"]);
+    assert_eq!(rig.effects(), ["one"]);
+}
+
+#[tokio::test]
+async fn closing_keeps_a_commit_that_only_the_write_ahead_log_has_whole() {
+    let rig = Rig::new();
+    let session = rig.open("s").await;
+    let subagent = session
+        .spawn(task([Step::text("precious").when("go")]))
+        .await
+        .unwrap();
+    rig.until_requests(1).await;
+    let checkpoint = subagent
+        .info()
+        .await
+        .unwrap()
+        .archive_dir
+        .unwrap()
+        .join("checkpoint.json");
+    rig.disk.fill_at(&checkpoint);
+    rig.model.open("go");
+    assert_refused(subagent.join().await, Code::Archive, "checkpoint.json");
+    assert_refused(session.try_close().await, Code::Archive, "checkpoint.json");
+
+    rig.disk.fail(0);
+    assert!(
+        rig.history(&sub(&rig.open("s").await, 1))
+            .await
+            .contains("precious")
+    );
 }
 
 #[tokio::test]
@@ -195,31 +260,61 @@ async fn however_many_writes_fail_each_steer_is_delivered_once_or_reported() {
     }
 }
 
+/// The program, none of whose files may grow past 100 blocks, of 512 or 1,024 bytes.
+fn with_small_files(world: &World, args: &[&str]) -> Command {
+    let program = world.command(&[]);
+    let program = program.as_std();
+    let variables = program
+        .get_envs()
+        .filter_map(|(name, value)| Some((name, value?)));
+    let mut limited = Command::new("sh");
+    limited
+        .args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$0\" \"$@\""])
+        .arg(program.get_program())
+        .args(args)
+        .current_dir(&world.workspace)
+        .env_clear()
+        .envs(variables)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
+    limited
+}
+
+#[tokio::test]
+async fn a_new_session_that_fills_the_disk_is_kept_and_can_be_continued() {
+    let world = World::new().await;
+    let append = Step::call("bash", json!({"command": "echo once >> effect"}));
+    let flood = Step::call("bash", json!({"command": "printf %040000d 0"}));
+    let prompt = script([
+        append,
+        flood.clone(),
+        flood.clone(),
+        flood,
+        Step::text("ok"),
+    ]);
+    let mut full = with_small_files(&world, &["run", "--session=s", "--tools=all", &prompt]);
+    let ran = Ran::of(full.spawn().unwrap()).await;
+    assert!(
+        ran.code == Some(1) && ran.stderr.contains("not archived"),
+        "{ran:?}"
+    );
+
+    let ran = world
+        .run(&["run", "--session=s", "--tools=all", "--continue"])
+        .await;
+    assert_eq!((ran.code, &*ran.stdout), (Some(0), "ok\n"), "{ran:?}");
+    assert_eq!(
+        fs::read_to_string(world.workspace.join("effect")).unwrap(),
+        "once\n"
+    );
+}
+
 #[tokio::test]
 async fn the_program_outlives_a_write_that_the_kernel_refuses() {
     let world = World::new().await;
-    let program = world.command(&[]);
-    let program = program.as_std();
-    // No file may grow past 100 blocks, of 512 or 1,024 bytes.
-    let mut limited = Command::new("sh");
-    limited.args([
-        "-c",
-        "trap '' XFSZ; ulimit -f 100; exec \"$0\" rpc --session=s",
-    ]);
-    limited
-        .arg(program.get_program())
-        .current_dir(&world.workspace)
-        .env_clear();
-    limited.envs(
-        program
-            .get_envs()
-            .filter_map(|(name, value)| Some((name, value?))),
-    );
-    let mut rpc = Rpc::start(
-        limited
-            .stdout(std::process::Stdio::piped())
-            .kill_on_drop(true),
-    );
+    let mut rpc = Rpc::start(&mut with_small_files(&world, &["rpc", "--session=s"]));
 
     let small = rpc.spawn("scout", &says("fine")).await;
     assert_eq!(rpc.join(&small).await["output"], "fine");

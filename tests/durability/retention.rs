@@ -77,8 +77,15 @@ async fn a_run_is_as_old_as_the_latest_run_of_its_conversation() {
 
     age(folder(&first), 40);
     assert_eq!(rig.archive().prune(days(30)).runs, 0);
+    let size = contents(folder(&second)).values().map(Vec::len).sum();
+    rig.archive().prune(bytes(size));
+    assert_eq!(
+        left([&first, &second]),
+        [false, true],
+        "the latest report goes last"
+    );
     age(folder(&second), 31);
-    assert_eq!(rig.archive().prune(days(30)).runs, 2);
+    assert_eq!(rig.archive().prune(days(30)).runs, 1);
 }
 
 #[tokio::test]

@@ -27,6 +27,11 @@ use subagent::{
     tools::Tool,
 };
 
+/// Where the library's own store in memory looks for what it imports.
+mod protocol {
+    pub use subagent::{Code, Error, Result, RunId, Saved, SessionId, Snapshot, store::*};
+}
+
 /// A supervisor whose agent `any` has every granted tool and may delegate.
 fn builder(model: &ScriptedModel) -> SupervisorBuilder {
     let any = Agent::new("any", "Does anything.").tools(["*", "subagent"]);

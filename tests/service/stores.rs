@@ -5,16 +5,20 @@ use std::{panic::AssertUnwindSafe, time::Duration};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use subagent::{
-    Code, SessionId,
+    Code, SessionId, store as contract,
     store::{
         Batch, Committed, Fact, FolderStore, History, KeptReport, MemoryStore, OutputRange, Store,
-        StoreFuture, StoredSession, Transcript, Writer,
+        StoreFuture, StoredSession, Transcript, Uuid, Writer,
     },
     testkit::{self, check_store},
 };
-use uuid::Uuid;
 
 use super::*;
+
+/// The store in memory, compiled outside the crate to show that it needs only the public API.
+#[path = "../../src/store/memory.rs"]
+#[allow(dead_code, reason = "the crate uses more of it")]
+mod outside;
 
 /// What becomes of a commit.
 #[derive(Clone, Copy, Debug)]
@@ -28,13 +32,18 @@ enum Trick {
     ForgetsRuns,
     ForgetsReports,
     ForgetsState,
+    ForgetsDeletions,
+    ForgetsBeginnings,
+    ForgetsBatchesWithoutFacts,
 }
 
 /// A store in memory that plays tricks on commits. Clones are the same store.
 #[derive(Clone)]
 struct Tricky {
-    inner: MemoryStore,
+    inner: outside::MemoryStore,
     trick: Arc<Mutex<Box<Choose>>>,
+    /// What becomes of an opening, or a read of a history.
+    read_trick: Arc<Mutex<Trick>>,
     opened: Arc<AtomicUsize>,
 }
 
@@ -45,14 +54,24 @@ struct TrickyWriter(Tricky, SessionId, Box<dyn Writer>);
 impl Tricky {
     fn new() -> Self {
         Self {
-            inner: MemoryStore::new(),
+            inner: outside::MemoryStore::new(),
             trick: Arc::new(Mutex::new(Box::new(|_| Trick::Honest))),
+            read_trick: Arc::new(Mutex::new(Trick::Honest)),
             opened: Arc::default(),
         }
     }
 
     fn play(&self, choose: impl FnMut(&SessionId) -> Trick + Send + 'static) {
         *self.trick.lock() = Box::new(choose);
+    }
+
+    async fn before_read(&self) {
+        let trick = *self.read_trick.lock();
+        match trick {
+            Trick::Panics => testkit::crash("a scripted panic"),
+            Trick::Hangs => std::future::pending().await,
+            _ => {}
+        }
     }
 
     fn play_on(&self, session: &Session, trick: Trick) {
@@ -65,6 +84,7 @@ impl Store for Tricky {
     fn open<'a>(&'a self, id: &'a SessionId) -> StoreFuture<'a, (Box<dyn Writer>, StoredSession)> {
         Box::pin(async move {
             self.opened.fetch_add(1, SeqCst);
+            self.before_read().await;
             let (writer, stored) = self.inner.open(id).await?;
             Ok((
                 Box::new(TrickyWriter(self.clone(), id.clone(), writer)) as _,
@@ -73,12 +93,23 @@ impl Store for Tricky {
         })
     }
 
+    fn reopen<'a>(&'a self, id: &'a SessionId, epoch: u64) -> StoreFuture<'a, Box<dyn Writer>> {
+        Box::pin(async move {
+            self.opened.fetch_add(1, SeqCst);
+            let writer = self.inner.reopen(id, epoch).await?;
+            Ok(Box::new(TrickyWriter(self.clone(), id.clone(), writer)) as _)
+        })
+    }
+
     fn facts<'a>(&'a self, id: &'a SessionId, after: u64) -> StoreFuture<'a, Vec<Fact>> {
         self.inner.facts(id, after)
     }
 
     fn history<'a>(&'a self, history: &'a History) -> StoreFuture<'a, Transcript> {
-        self.inner.history(history)
+        Box::pin(async {
+            self.before_read().await;
+            self.inner.history(history).await
+        })
     }
 
     fn has_histories(&self, histories: Vec<History>) -> StoreFuture<'_, Vec<bool>> {
@@ -103,6 +134,10 @@ impl Store for Tricky {
 }
 
 impl Writer for TrickyWriter {
+    fn epoch(&self) -> u64 {
+        self.2.epoch()
+    }
+
     fn seq(&self) -> u64 {
         self.2.seq()
     }
@@ -122,6 +157,17 @@ impl Writer for TrickyWriter {
                 Trick::ForgetsRuns => Arc::make_mut(&mut batch).runs.clear(),
                 Trick::ForgetsReports => Arc::make_mut(&mut batch).reports.clear(),
                 Trick::ForgetsState => Arc::make_mut(&mut batch).state = None,
+                Trick::ForgetsDeletions => Arc::make_mut(&mut batch)
+                    .reports
+                    .retain(|_, it| it.is_some()),
+                Trick::ForgetsBeginnings => Arc::make_mut(&mut batch)
+                    .runs
+                    .values_mut()
+                    .for_each(|it| it.begins = false),
+                Trick::ForgetsBatchesWithoutFacts if batch.facts.is_empty() => {
+                    return Ok(Committed::default());
+                }
+                Trick::ForgetsBatchesWithoutFacts => {}
             }
             self.2.commit(batch).await
         })
@@ -150,6 +196,9 @@ async fn a_store_from_outside_the_crate_conforms_unless_it_forgets_a_part_of_its
         Trick::ForgetsRuns,
         Trick::ForgetsReports,
         Trick::ForgetsState,
+        Trick::ForgetsDeletions,
+        Trick::ForgetsBeginnings,
+        Trick::ForgetsBatchesWithoutFacts,
     ] {
         let store = Tricky::new();
         store.play(move |_| trick);
@@ -287,5 +336,48 @@ async fn a_session_that_is_opened_elsewhere_stops_at_its_next_commit() {
         &successor.subagent(sub(1)).join().await.unwrap(),
         Reason::Interrupted,
         "",
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_panics_or_hangs_is_an_error_for_that_call_alone() {
+    for trick in [Trick::Panics, Trick::Hangs] {
+        let store = Tricky::new();
+        let (supervisor, session) = open(builder(&ScriptedModel::new()).store(store.clone())).await;
+        let subagent = session.spawn(task([])).await.unwrap();
+        subagent.join().await.unwrap();
+
+        *store.read_trick.lock() = trick;
+        assert_eq!(
+            subagent.resume("more").await.unwrap_err().code,
+            Code::Archive
+        );
+        assert_eq!(
+            supervisor.session("other").await.unwrap_err().code,
+            Code::Archive
+        );
+        *store.read_trick.lock() = Trick::Honest;
+        subagent.resume("more").await.unwrap();
+        assert_eq!(supervisor.try_shutdown().await, Ok(()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_owner_that_has_lost_its_writer_does_not_take_the_session_back() {
+    let (store, model, (count, runs)) = (Tricky::new(), ScriptedModel::new(), counter());
+    let (_first, stale) = open(builder(&model).tool(count).store(store.clone())).await;
+    stale.spawn(task([call("count").when("go")])).await.unwrap();
+    model.until(|log| log.open == 1).await;
+    store.play(|_| Trick::Hangs);
+    model.open("go");
+    tokio::time::sleep(Duration::from_secs(1)).await;
+
+    let (_second, successor) = open(builder(&model).store(store.inner.clone())).await;
+    store.play(|_| Trick::Honest);
+    stale.closed().await;
+    assert_eq!(runs(), 0);
+    assert_completed(
+        &successor.run(task([Step::text("mine")])).await.unwrap(),
+        "mine",
     );
 }

@@ -1,5 +1,7 @@
 //! Subagents with a body of their own, and content that is more than text.
 
+use std::time::Duration;
+
 use subagent::{
     Content, ContentPart, Media, Message, Part, ToolCall,
     testkit::{self, Scene},
@@ -144,6 +146,81 @@ async fn a_worker_can_fail_but_cannot_pass_for_cancelled_or_ask_a_model_that_it_
             failure,
         );
     }
+}
+
+#[tokio::test]
+async fn a_worker_that_returns_each_reply_of_its_model_has_the_calls_run() {
+    let body = Body(|cx| Box::pin(async { Ok(cx.ask().await?.unwrap().parts) }));
+    let (count, runs) = counter();
+    let (_supervisor, session) = open(own(builder(&ScriptedModel::new()).tool(count), body)).await;
+    let steps = [
+        Step::text("I will count.").and_call("count", json!({})),
+        Step::text("$RESULT"),
+    ];
+    assert_completed(
+        &session.run(Task::new("own", script(steps))).await.unwrap(),
+        "1",
+    );
+    assert_eq!(runs(), 1);
+}
+
+#[tokio::test]
+async fn a_reply_ends_a_turn_and_turns_count_though_no_model_is_asked() {
+    let chatty = Body(|cx| {
+        Box::pin(async {
+            cx.reply(answer("Let me think.")?).await?;
+            ModelLoop.work(cx).await
+        })
+    });
+    let model = ScriptedModel::new();
+    let (_supervisor, session) = open(own(builder(&model), chatty)).await;
+    assert_completed(
+        &session.run(Task::new("own", "Hello.")).await.unwrap(),
+        "done",
+    );
+    assert!(
+        !model.log().requests[0]
+            .user_messages()
+            .any(|it| it.contains("restart"))
+    );
+
+    let endless = Body(|cx| {
+        Box::pin(async {
+            loop {
+                cx.reply(answer("progress")?).await?;
+            }
+        })
+    });
+    let (_supervisor, session) = open(own(Supervisor::builder(), endless)).await;
+    let report = session
+        .run(Task::new("own", "Loop.").max_turns(10))
+        .await
+        .unwrap();
+    assert_ended(&report, Reason::MaxTurns, "10 turns");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_that_drops_a_step_fails_and_its_call_is_not_run_again() {
+    let body = Body(|cx| {
+        Box::pin(async {
+            let _ = tokio::time::timeout(Duration::from_secs(1), ModelLoop.work(cx)).await;
+            cx.reply(Vec::new()).await?;
+            answer("too slow")
+        })
+    });
+    let runs = Arc::new(AtomicUsize::new(0));
+    let counted = runs.clone();
+    let slow = tool_fn("slow", "Never returns.", move |_, (): ()| {
+        counted.fetch_add(1, SeqCst);
+        std::future::pending::<Result<(), _>>()
+    });
+    let (_supervisor, session) = open(own(builder(&ScriptedModel::new()).tool(slow), body)).await;
+    let report = session
+        .run(Task::new("own", script([call("slow")])))
+        .await
+        .unwrap();
+    assert_ended(&report, Reason::Crashed, "had been dropped");
+    assert_eq!(runs.load(SeqCst), 1);
 }
 
 #[tokio::test]

@@ -90,12 +90,9 @@ impl Host {
         show::note(format_args!(
             "the session's last changes were not archived: {error}"
         ));
-        code.map(|code| {
-            if code == ExitCode::SUCCESS {
-                ExitCode::FAILURE
-            } else {
-                code
-            }
+        Ok(match code {
+            Ok(code) if code != ExitCode::SUCCESS => code,
+            _ => ExitCode::FAILURE,
         })
     }
 

@@ -93,7 +93,13 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
     };
     let ran = ran.await;
     // A start that failed leaves no empty session behind.
-    if ran.is_err() && is_new && host.session.main_agent().info().await.is_err() {
+    let is_empty = async || {
+        host.session
+            .subscribe()
+            .await
+            .is_ok_and(|(all, _)| all.is_empty())
+    };
+    if ran.is_err() && is_new && is_empty().await {
         let _ = host
             .supervisor
             .delete_session(host.session.id().as_str())

@@ -3,11 +3,11 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{
-    command::{Reply, Seen, Spawn, SpawnJoin, Work},
+    command::{Plan, Reply, Seen, Spawn, SpawnJoin},
     commits::IfUnwritten,
     effect::{Briefing, Effect, Launch},
     machine::{Active, Machine, QueuedSpawn},
-    phase::Phase,
+    phase::WorkPhase,
     slots::Priority,
     timers::Timer,
 };
@@ -38,7 +38,7 @@ impl Machine {
         spawned.map(Reply::One)
     }
 
-    pub(super) fn resume(&mut self, caller: Caller, id: SubagentId, work: Work) -> Result<Seen> {
+    pub(super) fn resume(&mut self, caller: Caller, id: SubagentId, work: Plan) -> Result<Seen> {
         self.tree.resumable(caller, id)?;
         self.accept(caller, work, |machine, next| {
             machine.rules().resume(caller, id, next).map(|()| id)
@@ -49,7 +49,7 @@ impl Machine {
         &mut self,
         caller: Caller,
         keyed: Option<Keyed>,
-        work: Result<Work>,
+        work: Result<Plan>,
     ) -> Result<Reply> {
         if let Some(known) = self.look_up_key(keyed.as_ref())? {
             return Ok(known);
@@ -67,7 +67,7 @@ impl Machine {
     pub(super) fn continue_all(
         &mut self,
         caller: Caller,
-        works: Vec<(SubagentId, Result<Work>)>,
+        works: Vec<(SubagentId, Result<Plan>)>,
     ) -> Vec<Result<Seen>> {
         let begun = works.into_iter().map(|(id, work)| {
             self.accept(caller, work?, |machine, next| {
@@ -99,7 +99,7 @@ impl Machine {
     fn accept(
         &mut self,
         caller: Caller,
-        work: Work,
+        work: Plan,
         decide: impl FnOnce(&mut Self, Followup) -> Result<SubagentId>,
     ) -> Result<Seen> {
         let (session, bounds) = (self.settings.session.clone(), self.settings.bounds.clone());
@@ -130,11 +130,11 @@ impl Machine {
     }
 
     /// Sets up a generation that has just been accepted. `before` is its record as it was.
-    fn launch(&mut self, id: SubagentId, work: Work, before: Option<Arc<Record>>) {
+    fn launch(&mut self, id: SubagentId, work: Plan, before: Option<Arc<Record>>) {
         let record = self.record(id).clone();
         let mut transcript = work.past.map(|past| past.transcript).unwrap_or_default();
         let active = Active {
-            phase: Phase::Ready,
+            phase: WorkPhase::Ready,
             parked: Vec::new(),
             task: work
                 .prompt
@@ -145,6 +145,7 @@ impl Machine {
             history_bytes: transcript.bytes(),
             earlier_runs: before.iter().flat_map(|it| it.runs()).cloned().collect(),
             is_asking: false,
+            turns_begun: 0,
             next_call: 0,
             shown: Vec::new(),
             last_tools: VecDeque::new(),

@@ -26,11 +26,11 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
     Spawn(Box<Spawn>),
-    Resume(SubagentId, Box<Work>),
+    Resume(SubagentId, Box<Plan>),
     /// A prompt for the main agent. A known key is answered even if the work could not be planned.
-    Prompt(Option<Keyed>, Box<Result<Work>>),
+    Prompt(Option<Keyed>, Box<Result<Plan>>),
     /// Begins all of these in one step, so that no parent finds a child that is about to go on ended.
-    Continue(Vec<(SubagentId, Result<Work>)>),
+    Continue(Vec<(SubagentId, Result<Plan>)>),
     Steer(SubagentId, String),
     /// Stops them all in one step, and then waits as a join does.
     Cancel(Vec<SubagentId>),
@@ -70,7 +70,7 @@ impl Command {
 
 /// A generation as its caller has planned it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Work {
+pub struct Plan {
     pub run: Uuid,
     pub setup: Arc<Setup>,
     /// Set for continued work, and for all that it starts.
@@ -101,7 +101,7 @@ pub struct Spawn {
     pub max_records: Option<usize>,
     pub keyed: Option<Keyed>,
     /// A known key is answered even if the work could not be planned.
-    pub work: Result<Work>,
+    pub work: Result<Plan>,
     /// Joins the child in the same step, so that nobody can remove it in between.
     pub join: Option<SpawnJoin>,
 }

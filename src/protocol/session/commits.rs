@@ -42,6 +42,8 @@ pub struct Commits {
     failures: usize,
     /// Set once the current batch has failed all its first retries.
     fault: Option<Error>,
+    /// Once the session is closing: the time after which a failure is not tried again.
+    patient_until: Option<Timestamp>,
     /// When to give the store a batch that is not urgent, or that has failed.
     due: Option<Timestamp>,
     facts_since_state: usize,
@@ -90,7 +92,8 @@ impl Commits {
     }
 
     /// The session is about to close. A batch that has kept failing gets one more try, at once.
-    pub fn prepare_to_close(&mut self, tree: &Tree) {
+    pub fn prepare_to_close(&mut self, tree: &Tree, patient_until: Timestamp) {
+        self.patient_until = Some(patient_until);
         let facts = self.facts_since_state + self.next.facts.len();
         self.wants_state |= facts > MIN_DEAD_FACTS_AT_CLOSE.max(tree.entries());
         if self.fault.take().is_some() && !self.is_writing {
@@ -151,7 +154,8 @@ impl Commits {
         self.is_writing = false;
         self.due = Some(now + RETRY_MS[self.failures.min(RETRY_MS.len() - 1)]);
         self.failures += 1;
-        self.failures > RETRY_MS.len() && self.fault.replace(error).is_none()
+        let is_late = self.patient_until.is_some_and(|until| until <= now);
+        (is_late || self.failures > RETRY_MS.len()) && self.fault.replace(error).is_none()
     }
 
     /// Lets go of all that is held, since the store keeps failing.

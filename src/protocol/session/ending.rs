@@ -6,7 +6,7 @@ use super::{
     command::Seen,
     effect::Effect,
     machine::Machine,
-    phase::{Phase, StopStep, Stopped},
+    phase::{StopStep, Stopped, WorkPhase},
     progress::StopReport,
     timers::Timer,
 };
@@ -21,7 +21,7 @@ impl Machine {
     pub(super) fn begin_stop(&mut self, id: SubagentId) {
         let (deadline, step) = (self.now + GRACE.as_millis() as u64, StopStep::Asked);
         self.effects.push_back(Effect::Stop(id, deadline));
-        self.interrupt_worker(id, Phase::Stopping { deadline, step });
+        self.interrupt_worker(id, WorkPhase::Stopping { deadline, step });
         self.timers.set(Timer::Deadline(id), None);
         self.timers.set(Timer::Notices(id), None);
         self.reschedule(id);
@@ -36,7 +36,7 @@ impl Machine {
             cwd,
         }: StopReport,
     ) {
-        if let Phase::Stopping {
+        if let WorkPhase::Stopping {
             step: step @ StopStep::Asked,
             ..
         } = &mut self.active(id).phase
@@ -49,7 +49,7 @@ impl Machine {
 
     pub(super) fn worktree_closed(&mut self, id: SubagentId, kept: Option<Worktree>) {
         let active = self.active(id);
-        if let Phase::Stopping { step, .. } = &mut active.phase
+        if let WorkPhase::Stopping { step, .. } = &mut active.phase
             && let StopStep::ClosingWorktree(stopped) = step
         {
             (*step, active.has_worktree) = (StopStep::Stopped(stopped.clone()), false);
@@ -64,7 +64,7 @@ impl Machine {
     fn finish_upward(&mut self, mut id: SubagentId) {
         while self.tree.can_finish(id)
             && let Some(active) = self.active.get_mut(&id)
-            && let Phase::Stopping { deadline, step } = &mut active.phase
+            && let WorkPhase::Stopping { deadline, step } = &mut active.phase
             && let StopStep::Stopped(stopped) = step
         {
             let stopped = stopped.clone();

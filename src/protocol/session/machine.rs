@@ -12,7 +12,7 @@ use super::{
     effect::Effect,
     joins::Joins,
     lifecycle::Lifecycle,
-    phase::Phase,
+    phase::WorkPhase,
     progress::{Directive, Progress},
     receipts::Unconfirmed,
     slots::Slots,
@@ -66,7 +66,7 @@ pub struct Machine {
 
 /// What a session holds for a generation while that is active, besides its record.
 pub(super) struct Active {
-    pub phase: Phase,
+    pub phase: WorkPhase,
     /// Steps of its worker that wait for a slot.
     pub parked: Vec<(Option<CallId>, Progress)>,
     /// Its whole prompt.
@@ -79,6 +79,8 @@ pub(super) struct Active {
     pub earlier_runs: Vec<RunId>,
     /// A turn has been counted and has no reply yet. After a crash it is asked again, not counted again.
     pub is_asking: bool,
+    /// Counts all its turns, also those in which its worker asks no model.
+    pub turns_begun: u32,
     pub next_call: u32,
     /// What each call's result will show the model, to be recorded along with that result.
     pub shown: Vec<(u32, Shown)>,

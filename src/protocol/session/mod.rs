@@ -7,7 +7,7 @@
 //! - **S2.** No reply or event shows what is not committed, and no request is sent and no tool is
 //!   started before that is. Stopping work never waits for a commit.
 //! - **S3.** One batch is with the store at a time, and it is given again until it is committed.
-//! - **S4.** A generation claims a slot unless its [phase](phase::Phase) says that it only waits, and
+//! - **S4.** A generation claims a slot unless its [phase](phase::WorkPhase) says that it only waits, and
 //!   starts nothing without one. So whoever holds a slot waits for nobody who needs one.
 //! - **S5.** A steering message goes to its subagent once it is committed, and enters the history
 //!   in the same batch as the fact that says so.

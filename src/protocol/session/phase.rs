@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use super::command::CallId;
 use crate::protocol::{Timestamp, Wait};
 
-pub enum Phase {
+pub enum WorkPhase {
     /// It is about to start up, or to begin a turn.
     Ready,
     /// It asks its model, or runs the calls of a reply.
@@ -59,7 +59,7 @@ pub enum Demand {
     Keep,
 }
 
-impl Phase {
+impl WorkPhase {
     pub fn with_calls(count: usize) -> Self {
         Self::InTurn(OpenCalls {
             count,

@@ -4,7 +4,7 @@ use super::{
     effect::Effect,
     lifecycle::Stage,
     machine::Machine,
-    phase::{Demand, Phase},
+    phase::{Demand, WorkPhase},
     slots::Priority,
     timers::Timer,
 };
@@ -22,8 +22,11 @@ impl Machine {
             // One that has answered may still complete, if its children end in time.
             if !phase.is_mid_turn() {
                 mid_turn.remove(&id);
-                if !matches!(phase, Phase::Answered { .. } | Phase::Stopping { .. }) {
-                    *phase = Phase::Drained;
+                if !matches!(
+                    phase,
+                    WorkPhase::Answered { .. } | WorkPhase::Stopping { .. }
+                ) {
+                    *phase = WorkPhase::Drained;
                 }
             }
         }

@@ -6,7 +6,7 @@ use super::{
     commits::{Commits, IfUnwritten},
     effect::{Effect, Input},
     machine::{Machine, Settings},
-    phase::{Phase, StopStep},
+    phase::{StopStep, WorkPhase},
     timers::Timer,
 };
 use crate::protocol::{
@@ -180,7 +180,7 @@ impl Machine {
         self.effects
             .extend(children.map(|child| Effect::StartAgain(child.id)));
         self.send_steers(id, usize::MAX);
-        if let Phase::Stopping { deadline, step } = &self.active[&id].phase {
+        if let WorkPhase::Stopping { deadline, step } = &self.active[&id].phase {
             self.effects.extend(match step {
                 StopStep::Asked => Some(Effect::Stop(id, *deadline)),
                 StopStep::Stopped(_) => None,

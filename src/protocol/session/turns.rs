@@ -5,7 +5,7 @@ use std::{mem::take, sync::Arc};
 use super::{
     command::CallId,
     machine::{Machine, Shown},
-    phase::Phase,
+    phase::WorkPhase,
     progress::{CallEnd, CallStart, Clearance, Directive, Progress, RunKey, Standing, TurnStart},
     slots::Claim,
 };
@@ -31,7 +31,7 @@ impl Machine {
             Progress::Restart => self.restart_worker(id, call),
             Progress::Start { open_calls } => {
                 if open_calls > 0 {
-                    self.active(id).phase = Phase::with_calls(open_calls);
+                    self.active(id).phase = WorkPhase::with_calls(open_calls);
                 }
                 self.direct(call, Directive::Go);
             }
@@ -43,7 +43,7 @@ impl Machine {
             }
             Progress::BeginTurn(start) => self.begin_turn(id, call, start),
             Progress::Request(estimate) => self.clear_request(id, call, estimate),
-            Progress::Pause(until) => self.enter(id, Phase::Paused { until }),
+            Progress::Pause(until) => self.enter(id, WorkPhase::Paused { until }),
             Progress::Used(usage) => self.rules().emit(id, EventKind::Used { usage }),
             Progress::Append(entries) => entries.into_iter().for_each(|it| self.append(id, it)),
             Progress::Compacted(entries) => {
@@ -67,7 +67,7 @@ impl Machine {
             Progress::StartCall(start) => self.start_call(id, call, start),
             Progress::FinishCall(end) => self.finish_call(id, end),
             Progress::Conclude { is_valid } => {
-                self.active(id).phase = Phase::Answered { call, is_valid };
+                self.active(id).phase = WorkPhase::Answered { call, is_valid };
                 self.reconsider_answer(id);
             }
             Progress::Fail(outcome) => self.rules().end(id, outcome),
@@ -85,16 +85,16 @@ impl Machine {
     fn may_proceed(&mut self, id: SubagentId, progress: &Progress) -> bool {
         let phase = &mut self.active(id).phase;
         match (progress, &mut *phase) {
-            (Progress::Start { .. } | Progress::BeginTurn(_), _) => *phase = Phase::Ready,
-            (Progress::Request(_), Phase::Paused { .. }) => *phase = Phase::with_calls(0),
-            (Progress::StartCall(start), Phase::InTurn(calls)) => {
+            (Progress::Start { .. } | Progress::BeginTurn(_), _) => *phase = WorkPhase::Ready,
+            (Progress::Request(_), WorkPhase::Paused { .. }) => *phase = WorkPhase::with_calls(0),
+            (Progress::StartCall(start), WorkPhase::InTurn(calls)) => {
                 _ = calls.waits.remove(&start.number)
             }
             (Progress::Request(_) | Progress::StartCall(_), _) => {}
             _ => return true,
         }
         self.reschedule(id);
-        let may_work = self.slots.holds(id) && !matches!(self.active(id).phase, Phase::Drained);
+        let may_work = self.slots.holds(id) && !matches!(self.active(id).phase, WorkPhase::Drained);
         if may_work {
             self.rules().work(id);
         }
@@ -110,22 +110,22 @@ impl Machine {
     }
 
     /// Refuses every step that the worker of `id` waits on, and puts it in `phase`.
-    pub(super) fn interrupt_worker(&mut self, id: SubagentId, phase: Phase) {
+    pub(super) fn interrupt_worker(&mut self, id: SubagentId, phase: WorkPhase) {
         let active = self.active(id);
         let (parked, left) = (
             take(&mut active.parked),
             std::mem::replace(&mut active.phase, phase),
         );
-        if let Phase::Answered { call, .. } = left {
+        if let WorkPhase::Answered { call, .. } = left {
             self.refuse(call);
         }
         parked.into_iter().for_each(|(call, _)| self.refuse(call));
     }
 
     /// Moves a generation on within its turn, unless it is draining or stopping.
-    fn enter(&mut self, id: SubagentId, next: Phase) {
+    fn enter(&mut self, id: SubagentId, next: WorkPhase) {
         let phase = &mut self.active(id).phase;
-        if matches!(phase, Phase::InTurn(_) | Phase::Paused { .. }) {
+        if matches!(phase, WorkPhase::InTurn(_) | WorkPhase::Paused { .. }) {
             *phase = next;
             self.reschedule(id);
         }
@@ -136,12 +136,14 @@ impl Machine {
     }
 
     fn restart_worker(&mut self, id: SubagentId, call: Option<CallId>) {
-        self.interrupt_worker(id, Phase::Ready);
+        self.interrupt_worker(id, WorkPhase::Ready);
         self.reschedule(id);
         let record = self.record(id).clone();
         let mut history = record.history.clone();
         history.push_log(&record.latest.run);
         let active = self.active(id);
+        // The turn that was cut off begins again.
+        active.turns_begun = active.turns_begun.saturating_sub(1);
         active.shown.clear();
         let standing = Standing {
             history,
@@ -164,8 +166,10 @@ impl Machine {
             );
         }
         let is_idle = start.after_answer || start.recap || latest.turns == 0;
-        let is_new = !self.active(id).is_asking;
-        let Some(delivery) = self.rules().begin_turn(id, is_idle, is_new) else {
+        let active = self.active(id);
+        active.turns_begun += 1;
+        let (is_new, begun) = (!active.is_asking, active.turns_begun);
+        let Some(delivery) = self.rules().begin_turn(id, is_idle, is_new, begun) else {
             return self.refuse(call);
         };
         let lists_children = start.recap && self.record(id).setup.manages_children();
@@ -188,7 +192,7 @@ impl Machine {
         entries
             .iter()
             .for_each(|entry| self.append(id, entry.clone()));
-        self.active(id).phase = Phase::with_calls(0);
+        self.active(id).phase = WorkPhase::with_calls(0);
         self.direct(call, Directive::Turn(entries));
     }
 
@@ -212,7 +216,7 @@ impl Machine {
             self.say(id, output);
             entries.into_iter().for_each(|entry| self.append(id, entry));
             self.active(id).is_asking = false;
-            self.enter(id, Phase::with_calls(calls));
+            self.enter(id, WorkPhase::with_calls(calls));
         }
     }
 

@@ -4,7 +4,7 @@ use super::{
     command::{CallId, Patience, Reply, Waited},
     joins::{PendingJoin, Target},
     machine::Machine,
-    phase::Phase,
+    phase::WorkPhase,
     progress::Directive,
     timers::Timer,
 };
@@ -101,7 +101,8 @@ impl Machine {
 
     /// Decides what follows the answer of `id`, if it has given one and that is not yet decided.
     pub(super) fn reconsider_answer(&mut self, id: SubagentId) {
-        let Some(&Phase::Answered { call, is_valid }) = self.active.get(&id).map(|it| &it.phase)
+        let Some(&WorkPhase::Answered { call, is_valid }) =
+            self.active.get(&id).map(|it| &it.phase)
         else {
             return;
         };
@@ -114,7 +115,7 @@ impl Machine {
             AtAnswer::Finish if is_valid => self.rules().complete(id),
             AtAnswer::Wait(until) => self.timers.set(Timer::Notices(id), until),
             AtAnswer::Finish | AtAnswer::AnotherTurn => {
-                self.active(id).phase = Phase::Ready;
+                self.active(id).phase = WorkPhase::Ready;
                 let is_final = next == AtAnswer::Finish;
                 self.direct(
                     call,

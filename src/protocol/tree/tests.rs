@@ -215,7 +215,7 @@ impl Session {
             (Inspect, Some(latest)) => rules.make_aware(caller, &latest.run),
             (Turn, _) => {
                 rules.work(id);
-                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2), true) {
+                if let Some(delivery) = rules.begin_turn(id, variant.is_multiple_of(2), true, 0) {
                     rules.request(id, true, Estimate(1, 0.0)).unwrap();
                     notices = delivery.notices;
                     let usage = Usage {

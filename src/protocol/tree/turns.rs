@@ -127,9 +127,16 @@ impl Rules<'_> {
     /// as delivered. Without a turn or a budget left, it ends the generation instead.
     ///
     /// An `idle` model has nothing in hand, so it hears of ended children in any mode. A turn that
-    /// is not `new` is asked again after a crash, and costs only its request.
-    pub fn begin_turn(&mut self, id: SubagentId, idle: bool, new: bool) -> Option<Delivery> {
-        let is_nearly_over = self.admit_request(id, new)?;
+    /// is not `new` is asked again after a crash, and costs only its request. `begun` counts the turns so
+    /// far with this one, and is higher than the requests say if its worker takes turns without any.
+    pub fn begin_turn(
+        &mut self,
+        id: SubagentId,
+        idle: bool,
+        new: bool,
+        begun: u32,
+    ) -> Option<Delivery> {
+        let is_nearly_over = self.admit_request(id, new, begun)?;
         let latest = &self.tree.records[&id].latest;
         let wrap_up = is_nearly_over && !latest.live.warned;
         let (own, is_steered) = (Caller::inside(id, latest.number), !latest.steers.is_empty());
@@ -147,7 +154,7 @@ impl Rules<'_> {
     /// Counts a request before it is sent, and its `turn` if it is the first of one. Without a turn
     /// or a budget left, it ends the generation instead.
     pub fn request(&mut self, id: SubagentId, turn: bool, estimate: Estimate) -> Option<()> {
-        self.admit_request(id, turn)?;
+        self.admit_request(id, turn, 0)?;
         let (generation, detail) = (
             self.tree.records[&id].latest.number,
             Detail::Estimate(estimate),
@@ -157,10 +164,10 @@ impl Rules<'_> {
     }
 
     /// Ends a generation that may send no more. Otherwise says whether it is close to that.
-    fn admit_request(&mut self, id: SubagentId, new_turn: bool) -> Option<bool> {
+    fn admit_request(&mut self, id: SubagentId, new_turn: bool, begun: u32) -> Option<bool> {
         let record = &self.tree.records[&id];
         let (latest, max_turns) = (&record.latest, record.max_turns(self.limits));
-        let turn = latest.effort.earlier_turns + latest.turns + u32::from(new_turn);
+        let turn = latest.effort.earlier_turns + begun.max(latest.turns + u32::from(new_turn));
         let (share, key) = self.tree.most_spent(id, self.limits);
         let outcome = if turn > max_turns {
             Reason::MaxTurns.because(format!("it needed more than its {max_turns} turns"))

@@ -67,7 +67,7 @@ impl Archive {
         };
         let named = files::folders(&self.storage).filter(|it| files::session_id(it).is_some());
         let ours = named
-            .inspect(|folder| catch_up(folder))
+            .inspect(|folder| _ = catch_up(folder))
             .filter(|folder| journal::is_in(folder));
         let mut sessions: Vec<_> = ours.filter_map(entry).collect();
         sessions.sort_by_key(|session| std::cmp::Reverse(session.modified));
@@ -128,7 +128,7 @@ impl Archive {
     fn folder(&self, id: &SessionId) -> Result<PathBuf> {
         let folder = self.storage.join(id.as_str());
         let journal = files::check_folder(&folder).and_then(|()| {
-            catch_up(&folder);
+            catch_up(&folder)?;
             files::open(&folder.join(journal::FILE), OFlags::RDONLY)
         });
         journal.map_err(|error| match error.kind() {
@@ -141,8 +141,8 @@ impl Archive {
     }
 }
 
-fn catch_up(session: &std::path::Path) {
-    wal::catch_up(session, journal::FILE, &Disk::default());
+fn catch_up(session: &std::path::Path) -> io::Result<()> {
+    wal::catch_up(session, journal::FILE, &Disk::default())
 }
 
 impl ArchivedSession {
@@ -193,7 +193,7 @@ impl ArchivedSession {
         let inline = history
             .checkpoint()
             .and_then(|id| self.state.inline.get(&id.run)?.checkpoint.clone());
-        let read = || run::read_history(&self.storage, &history).map_err(archive_error);
+        let read = || run::read_history(&self.storage, &history, &[]).map_err(archive_error);
         let mut transcript = inline
             .filter(|_| history.logs.is_empty())
             .map_or_else(read, Ok)?;

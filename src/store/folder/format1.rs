@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::files;
 use crate::protocol::{Log, Tree};
 
-/// Notes, on each log that a crash has cut off or is about to be found to have, up to which event
-/// it counts. `tree` is what the first `lines` of the journal at `path` come to.
+/// Sets `upto` on the log of each interrupted or active run: the last event of the journal on which
+/// its lines may depend. `tree` is what the first `lines` of the journal at `path` come to.
 pub fn fence_logs(path: &Path, lines: usize, tree: &mut Tree) -> io::Result<()> {
     let mut fences = Fences::default();
     let journal = files::read(path)?;

@@ -11,6 +11,7 @@
 use std::{
     fs::{File, TryLockError},
     io,
+    os::unix::fs::FileExt,
     path::Path,
 };
 
@@ -65,6 +66,19 @@ impl Lease {
             }
         }
         Ok(Some(Self(file)))
+    }
+
+    /// For the right to write: puts a new epoch in the file, or checks that it still has the `expected` one.
+    /// It needs no sync, since no writer outlives a power cut.
+    pub fn begin_epoch(&self, expected: Option<u64>) -> io::Result<Option<u64>> {
+        let mut last = [0; 8];
+        self.0.read_at(&mut last, 0)?;
+        if expected.is_some_and(|epoch| epoch.to_le_bytes() != last) {
+            return Ok(None);
+        }
+        let epoch = expected.unwrap_or_else(|| fastrand::u64(1..));
+        self.0.write_all_at(&epoch.to_le_bytes(), 0)?;
+        Ok(Some(epoch))
     }
 }
 

@@ -110,7 +110,10 @@ impl Cleanup<'_> {
         }
         let mut sized = Vec::new();
         for session in self.sessions() {
-            wal::catch_up(&session, journal::FILE, self.disk);
+            // A journal that lacks its last commits does not say which runs are needed.
+            if wal::catch_up(&session, journal::FILE, self.disk).is_err() {
+                continue;
+            }
             let mut runs = Vec::from_iter(runs_in(&session));
             let is_doomed = |run: &FoundRun| self.expired(run.last_used) || is_pruning(&run.path);
             if runs.iter().any(is_doomed) {
@@ -215,7 +218,10 @@ impl Cleanup<'_> {
         let trees = self.sessions().filter_map(|session| tree_of(&session));
         let current =
             BTreeSet::from_iter(trees.flat_map(|tree| survey::needed_runs(self.storage, &tree)));
-        runs.sort_by_cached_key(|(_, run)| (current.contains(&run.path), run.last_used));
+        // The runs of a conversation are all of one age, and their names sort from the first to the latest.
+        runs.sort_by_cached_key(|(_, run)| {
+            (current.contains(&run.path), run.last_used, run.path.clone())
+        });
 
         let (mut runs, mut deleted) = (runs.into_iter().peekable(), 0);
         // Each round picks just enough. Another follows if some of those were protected.

@@ -162,13 +162,27 @@ pub fn history_before(folder: &Path) -> Option<History> {
     Some(link.ok()?.after)
 }
 
-/// Reads a history as it stands, with any calls that are still open.
-pub fn read_history(storage: &Path, history: &History) -> io::Result<Transcript> {
+/// Reads a history as it stands, with any calls that are still open. It refuses one with a run in any
+/// of the folders that are `behind` their commits.
+pub fn read_history(
+    storage: &Path,
+    history: &History,
+    behind: &[PathBuf],
+) -> io::Result<Transcript> {
     // Each checkpoint names the history before it, so the parts are found from the latest back.
     // `None` is a log that can be spared.
     let (mut parts, mut visited) = (Vec::new(), HashSet::new());
     let (mut history, mut transcript) = (history.clone(), Transcript::default());
     loop {
+        let is_behind = |folder: &PathBuf| behind.iter().any(|it| folder.starts_with(it));
+        if let Some(folder) = history
+            .runs()
+            .map(|run| run.folder(storage))
+            .find(is_behind)
+        {
+            let why = "its last commits cannot be written out";
+            return Err(io::Error::new(ErrorKind::ResourceBusy, why)).at(&folder);
+        }
         for log in history.logs.iter().rev() {
             parts.push(
                 match locate(storage, &log.run).and_then(|it| read_log(&it, log.upto, 0)) {

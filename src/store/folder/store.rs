@@ -3,10 +3,11 @@
 use std::{
     fmt, io,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
-use dashmap::DashSet;
+use dashmap::DashMap;
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -43,8 +44,9 @@ pub struct FolderStore {
 struct Shared {
     storage: PathBuf,
     disk: Disk,
-    /// The sessions that this store has open, in whose folders its own cleanup may work.
-    open: DashSet<SessionId>,
+    /// The sessions that this store has open, in whose folders its own cleanup may work. Each has its
+    /// writer if the files of one of its runs lack a commit.
+    open: DashMap<SessionId, Option<Weak<Mutex<FolderWriter>>>>,
     /// A session has been opened or restored, so a cleanup may be due.
     changed: Notify,
 }
@@ -53,8 +55,9 @@ struct Shared {
 struct OpenSession {
     shared: Arc<Shared>,
     session: SessionId,
+    epoch: u64,
     seq: u64,
-    writer: Arc<parking_lot::Mutex<FolderWriter>>,
+    writer: Arc<Mutex<FolderWriter>>,
 }
 
 impl FolderStore {
@@ -67,7 +70,7 @@ impl FolderStore {
         let shared = Shared {
             storage: files::create_storage(storage)?,
             disk,
-            open: DashSet::new(),
+            open: DashMap::new(),
             changed: Notify::new(),
         };
         Ok(Self {
@@ -79,6 +82,26 @@ impl FolderStore {
     /// Has it delete old runs in the background. By default it deletes none.
     pub fn retention(self, retention: Retention) -> Self {
         Self { retention, ..self }
+    }
+
+    async fn open_writer(
+        &self,
+        session: &SessionId,
+        epoch: Option<u64>,
+    ) -> Result<(Box<dyn Writer>, StoredSession)> {
+        let (shared, id) = (self.shared.clone(), session.clone());
+        let open = move || FolderWriter::open(&shared.storage, &id, epoch, shared.disk.clone());
+        let (writer, stored) = self.shared.disk.run(open).await??;
+        let open = OpenSession {
+            shared: self.shared.clone(),
+            session: session.clone(),
+            epoch: writer.epoch,
+            seq: stored.seq(),
+            writer: Arc::new(writer.into()),
+        };
+        open.register();
+        self.shared.changed.notify_one();
+        Ok((Box::new(open), stored))
     }
 
     fn read<T: Send + 'static>(
@@ -99,7 +122,7 @@ impl FolderStore {
                 storage: &store.shared.storage,
                 disk: &store.shared.disk,
                 retention: store.retention,
-                is_own: &|session| store.shared.open.contains(session),
+                is_own: &|session| store.shared.open.contains_key(session),
                 stopped: &|| stop.is_cancelled(),
             };
             cleanup.run_if_due()
@@ -116,20 +139,15 @@ impl Store for FolderStore {
         &'a self,
         session: &'a SessionId,
     ) -> StoreFuture<'a, (Box<dyn Writer>, StoredSession)> {
-        let (shared, id) = (self.shared.clone(), session.clone());
-        Box::pin(async move {
-            let open = move || FolderWriter::open(&shared.storage, &id, shared.disk.clone());
-            let (writer, stored) = self.shared.disk.run(open).await??;
-            self.shared.open.insert(session.clone());
-            self.shared.changed.notify_one();
-            let open = OpenSession {
-                shared: self.shared.clone(),
-                session: session.clone(),
-                seq: stored.seq(),
-                writer: Arc::new(writer.into()),
-            };
-            Ok((Box::new(open) as _, stored))
-        })
+        Box::pin(self.open_writer(session, None))
+    }
+
+    fn reopen<'a>(
+        &'a self,
+        session: &'a SessionId,
+        epoch: u64,
+    ) -> StoreFuture<'a, Box<dyn Writer>> {
+        Box::pin(async move { Ok(self.open_writer(session, Some(epoch)).await?.0) })
     }
 
     fn facts<'a>(&'a self, session: &'a SessionId, after: u64) -> StoreFuture<'a, Vec<Fact>> {
@@ -138,8 +156,17 @@ impl Store for FolderStore {
     }
 
     fn history<'a>(&'a self, history: &'a History) -> StoreFuture<'a, Transcript> {
-        let history = history.clone();
-        self.read(move |storage| run::read_history(storage, &history))
+        let (history, shared) = (history.clone(), self.shared.clone());
+        self.read(move |storage| {
+            // A log that lacks its last lines would show calls that have run as not yet started.
+            let session = history
+                .runs()
+                .last()
+                .and_then(|run| shared.open.get(&run.session));
+            let writer = session.and_then(|it| it.as_ref()?.upgrade());
+            let behind = writer.map_or(Ok(Vec::new()), |writer| writer.lock().make_up())?;
+            run::read_history(storage, &history, &behind)
+        })
     }
 
     fn has_histories(&self, histories: Vec<History>) -> StoreFuture<'_, Vec<bool>> {
@@ -185,7 +212,21 @@ impl Store for FolderStore {
     }
 }
 
+impl OpenSession {
+    /// Has the store know of it. No commit may be under way.
+    fn register(&self) {
+        // Only a read that makes up writes can have it locked, and this thread must not wait for that.
+        let is_behind = self.writer.try_lock().is_none_or(|it| it.has_runs_behind());
+        let writer = is_behind.then(|| Arc::downgrade(&self.writer));
+        self.shared.open.insert(self.session.clone(), writer);
+    }
+}
+
 impl Writer for OpenSession {
+    fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
     fn seq(&self) -> u64 {
         self.seq
     }
@@ -198,7 +239,9 @@ impl Writer for OpenSession {
             let (writer, last, has_state) =
                 (self.writer.clone(), batch.last(), batch.state.is_some());
             let committing = self.shared.disk.run(move || writer.lock().commit(&batch));
-            let committed = committing.await?.map_err(archive_error)?;
+            let committed = committing.await?;
+            self.register();
+            let committed = committed.map_err(archive_error)?;
             self.seq = last;
             if has_state {
                 self.shared.changed.notify_one();

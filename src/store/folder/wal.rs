@@ -31,7 +31,7 @@ pub const FILE: &str = "commit.wal";
 pub const NEW_SUFFIX: &str = "new";
 const FRAME_BYTES: usize = 24;
 /// The log is emptied once it is this long and holds this many records, so that a busy session
-/// seldom waits for that. Past the third number it is emptied in any case.
+/// seldom waits for that. Past [`MOST_BYTES`] it is emptied in any case.
 const LEAST_BYTES: u64 = 1 << 20;
 const LEAST_RECORDS: usize = 256;
 const MOST_BYTES: u64 = 64 << 20;
@@ -39,7 +39,7 @@ const MOST_BYTES: u64 = 64 << 20;
 const MOST_SYNCS: usize = 32;
 
 /// File writes within a session's folder that are committed together.
-pub struct Record {
+pub struct WalRecord {
     bytes: Vec<u8>,
     writes: Vec<FileWrite>,
 }
@@ -72,7 +72,7 @@ pub enum Op {
 /// The writes that failed, by the folder or file that they are for. All later ones within it were skipped.
 pub type Failures = BTreeMap<PathBuf, io::Error>;
 
-impl Default for Record {
+impl Default for WalRecord {
     fn default() -> Self {
         Self {
             bytes: vec![0; FRAME_BYTES],
@@ -81,7 +81,7 @@ impl Default for Record {
     }
 }
 
-impl Record {
+impl WalRecord {
     /// Adds a write of whatever `fill` appends, and gives the length of that.
     pub fn push(&mut self, path: PathBuf, op: Op, fill: impl FnOnce(&mut Vec<u8>)) -> u64 {
         let start = self.bytes.len();
@@ -131,7 +131,7 @@ impl Record {
     }
 }
 
-impl Record {
+impl WalRecord {
     /// The same writes, each after a look at the folders above it, which may have changed since.
     fn with_checked_folders(mut self) -> Self {
         let checked = self.writes.into_iter().flat_map(|write| {
@@ -207,13 +207,13 @@ impl Wal {
         Ok(wal)
     }
 
-    /// Whether the file or run at `path` lacks a write that could not be made.
-    pub fn is_behind(&self, path: impl AsRef<Path>) -> bool {
-        self.behind.contains(path.as_ref())
+    /// The files and runs that lack a write which could not be made.
+    pub fn behind(&self) -> impl Iterator<Item = &Path> {
+        self.behind.iter().map(PathBuf::as_path)
     }
 
     /// Makes `record` durable. After an error it may be appended again.
-    pub fn append(&mut self, record: &Record) -> io::Result<()> {
+    pub fn append(&mut self, record: &WalRecord) -> io::Result<()> {
         let path = self.folder.join(FILE);
         self.disk.before(DiskOp::Write(&path)).at(&path)?;
         self.file.write_all_at(&record.bytes, self.len).at(&path)?;
@@ -239,11 +239,11 @@ impl Wal {
     }
 
     /// Makes the writes of a record that has been appended.
-    pub fn apply(&mut self, record: &Record) -> Failures {
+    pub fn apply(&mut self, record: &WalRecord) -> Failures {
         self.apply_where(record, |_| true)
     }
 
-    fn apply_where(&mut self, record: &Record, wanted: impl Fn(&Path) -> bool) -> Failures {
+    fn apply_where(&mut self, record: &WalRecord, wanted: impl Fn(&Path) -> bool) -> Failures {
         let mut failures = Failures::new();
         for write in &record.writes {
             let owner = write.owner();
@@ -313,12 +313,26 @@ impl Wal {
             .read_exact_at(&mut log, 0)
             .at(&self.folder.join(FILE))?;
         let mut end = 0;
-        while let Some(record) = Record::parse(&log[end..]) {
+        while let Some(record) = WalRecord::parse(&log[end..]) {
             end += record.bytes.len();
             let failures = self.apply_where(&record.with_checked_folders(), &wanted);
             self.set_aside(&failures);
         }
         Ok(end as u64)
+    }
+
+    /// Makes again each write that has failed, or that the system may have dropped.
+    pub fn make_up(&mut self) -> io::Result<()> {
+        if self.is_in_doubt || !self.behind.is_empty() {
+            let (behind, all) = (std::mem::take(&mut self.behind), self.is_in_doubt);
+            let replayed = self.replay(self.len, |owner| {
+                all || behind
+                    .iter()
+                    .any(|it| owner.starts_with(it) || it.starts_with(owner))
+            });
+            replayed.inspect_err(|_| self.behind = behind)?;
+        }
+        Ok(())
     }
 
     pub fn is_full(&self) -> bool {
@@ -333,15 +347,7 @@ impl Wal {
             return Ok(());
         }
         self.retry_at = self.len * 2;
-        if self.is_in_doubt || !self.behind.is_empty() {
-            let (behind, all) = (std::mem::take(&mut self.behind), self.is_in_doubt);
-            let replayed = self.replay(self.len, |owner| {
-                all || behind
-                    .iter()
-                    .any(|it| owner.starts_with(it) || it.starts_with(owner))
-            });
-            replayed.inspect_err(|_| self.behind = behind)?;
-        }
+        self.make_up()?;
         if let Some(owner) = self.behind.first() {
             return Err(io::Error::other("it cannot be written")).at(&self.folder.join(owner));
         }
@@ -400,13 +406,13 @@ fn sync_file_system(file: &File) -> io::Result<()> {
 }
 
 /// Brings the files of a session that nobody has open up to its last commit, for one who only reads.
-/// Where that cannot be done, as on a read-only copy, they stay as they are.
-pub fn catch_up(folder: &Path, journal: &str, disk: &Disk) {
+/// Where that cannot be done, as on a read-only copy, it is an error only if the journal lacks a commit.
+pub fn catch_up(folder: &Path, journal: &str, disk: &Disk) -> io::Result<()> {
     let log = fs::symlink_metadata(folder.join(FILE))
         .ok()
         .filter(|log| log.len() > 0);
     let Some(last_commit) = log.and_then(|log| log.modified().ok()) else {
-        return;
+        return Ok(());
     };
     let caught_up = Lease::clean(folder).and_then(|hold| match hold {
         // Whoever has the folder is catching up too, or has done so.
@@ -419,7 +425,35 @@ pub fn catch_up(folder: &Path, journal: &str, disk: &Disk) {
             emptied
         }
     });
-    if let Err(error) = caught_up {
-        tracing::warn!(%error, "a session's last commits could not be written out");
+    let Err(error) = caught_up else {
+        return Ok(());
+    };
+    let why = format!("its last commits are only in {FILE}, and cannot be written out: {error}");
+    match has_all_writes(folder, Path::new(journal))? {
+        true => Ok(()),
+        false => Err(io::Error::other(why)).at(folder),
     }
+}
+
+/// Whether the file at `path` in `folder` is as the log's records leave it.
+fn has_all_writes(folder: &Path, path: &Path) -> io::Result<bool> {
+    let (log, file) = (
+        files::read(&folder.join(FILE))?,
+        files::read(&folder.join(path)).unwrap_or_default(),
+    );
+    let (mut rest, mut has_all) = (&log[..], true);
+    while let Some(record) = WalRecord::parse(rest) {
+        rest = &rest[record.bytes.len()..];
+        for write in record.writes.iter().filter(|write| write.path == path) {
+            let has_at = |offset| {
+                file.get(offset..)
+                    .is_some_and(|it| it.starts_with(&record.bytes[write.bytes.clone()]))
+            };
+            has_all = match write.op {
+                Op::At(offset) => has_all && has_at(offset as usize),
+                _ => has_at(0),
+            };
+        }
+    }
+    Ok(has_all)
 }

@@ -15,7 +15,7 @@ use super::{
     journal,
     lock::Lease,
     reports, run,
-    wal::{self, Op, Record, Wal},
+    wal::{self, Op, Wal, WalRecord},
 };
 use crate::{
     protocol::{
@@ -29,6 +29,7 @@ use crate::{
 const TRIES_FOR_A_RUN: usize = 3;
 
 pub struct FolderWriter {
+    pub epoch: u64,
     storage: PathBuf,
     session: SessionId,
     disk: Disk,
@@ -46,16 +47,24 @@ pub struct FolderWriter {
 }
 
 struct Commit {
-    record: Record,
+    record: WalRecord,
     is_logged: bool,
     tries: usize,
 }
 
 impl FolderWriter {
-    pub fn open(storage: &Path, session: &SessionId, disk: Disk) -> Result<(Self, StoredSession)> {
+    /// With an `epoch`, it takes the place of the writer that had that one.
+    pub fn open(
+        storage: &Path,
+        session: &SessionId,
+        epoch: Option<u64>,
+        disk: Disk,
+    ) -> Result<(Self, StoredSession)> {
         let folder = storage.join(session.as_str());
+        // The lock may still be held by a commit of the lost writer, which passes.
+        let code = epoch.map_or(Code::Locked, |_| Code::Archive);
         let locked = || {
-            Code::Locked.with(format!(
+            code.with(format!(
                 "the session {session} is locked: it is open elsewhere"
             ))
         };
@@ -65,7 +74,11 @@ impl FolderWriter {
         let lock = Lease::write(&folder)
             .map_err(archive_error)?
             .ok_or_else(locked)?;
+        let epoch = lock.begin_epoch(epoch).at(&folder).map_err(archive_error)?;
+        let taken_over =
+            || Code::Locked.with(format!("the session {session} has been opened elsewhere"));
         let mut writer = Self {
+            epoch: epoch.ok_or_else(taken_over)?,
             storage: storage.into(),
             session: session.clone(),
             wal: Wal::open(&folder, disk.clone()).map_err(archive_error)?,
@@ -90,7 +103,7 @@ impl FolderWriter {
     /// Replays the journal, and leaves it fit to be added to.
     fn read_journal(&mut self, folder: &Path) -> io::Result<StoredSession> {
         let path = folder.join(journal::FILE);
-        if self.wal.is_behind(journal::FILE) {
+        if self.wal.behind().any(|it| it == Path::new(journal::FILE)) {
             return Err(io::Error::other("its last commits cannot be written to it")).at(&path);
         }
         let file = files::open(&path, OFlags::CREATE | OFlags::WRONLY)?;
@@ -129,7 +142,7 @@ impl FolderWriter {
         let folders = others
             .into_iter()
             .map(|other| self.storage.join(other.as_str()));
-        let folders = folders.inspect(|it| wal::catch_up(it, journal::FILE, &self.disk));
+        let folders = folders.inspect(|it| _ = wal::catch_up(it, journal::FILE, &self.disk));
         self.leases = folders
             .filter_map(|folder| Lease::share(&folder).ok())
             .collect();
@@ -159,7 +172,7 @@ impl FolderWriter {
         {
             tracing::warn!(%error, "the write-ahead log could not be emptied, and keeps what it holds");
         }
-        let mut record = Record::default();
+        let mut record = WalRecord::default();
         batch
             .runs
             .values()
@@ -216,7 +229,7 @@ impl FolderWriter {
         })
     }
 
-    fn push_run(&mut self, record: &mut Record, change: &RunChange) {
+    fn push_run(&mut self, record: &mut WalRecord, change: &RunChange) {
         let (id, folder) = (change.run.run, folder_of(&change.run));
         let log = folder.join(run::LOG);
         if !self.log_bytes.contains_key(&id) {
@@ -260,7 +273,7 @@ impl FolderWriter {
         self.log_bytes.remove(&id);
     }
 
-    fn push_journal(&mut self, record: &mut Record, batch: &Batch) {
+    fn push_journal(&mut self, record: &mut WalRecord, batch: &Batch) {
         let path = PathBuf::from(journal::FILE);
         let push_facts = |lines: &mut _| {
             batch
@@ -281,9 +294,26 @@ impl FolderWriter {
         };
     }
 
-    /// Leaves the session with nothing in its write-ahead log.
+    /// Whether any run's files lack a commit.
+    pub fn has_runs_behind(&self) -> bool {
+        self.wal.behind().next().is_some()
+    }
+
+    /// Tries again to write what those lack, and gives the folders of all that still do.
+    pub fn make_up(&mut self) -> io::Result<Vec<PathBuf>> {
+        self.wal.make_up()?;
+        let folder = self.storage.join(self.session.as_str());
+        Ok(self.wal.behind().map(|it| folder.join(it)).collect())
+    }
+
+    /// Leaves the session with nothing in its write-ahead log, unless that alone has a commit whole.
     pub fn checkpoint(&mut self) -> io::Result<()> {
-        self.wal.checkpoint()
+        match &self.unfinished {
+            Some(commit) if commit.is_logged => Err(io::Error::other(
+                "its last commit is only in its write-ahead log",
+            )),
+            _ => self.wal.checkpoint(),
+        }
     }
 }
 

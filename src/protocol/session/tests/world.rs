@@ -118,7 +118,7 @@ impl World {
     }
 
     pub fn spawn(&mut self, join: Option<SpawnJoin>) -> Command {
-        let work = Work {
+        let work = Plan {
             run: Uuid::from_u128(self.new_call().into()),
             setup: Arc::new(Setup {
                 tools: vec!["subagent".into()],

@@ -30,6 +30,8 @@ pub struct Question<'a> {
     pub model: &'a dyn Model,
     pub system: &'a str,
     pub messages: &'a [Arc<Message>],
+    /// The length of the messages' text.
+    pub message_bytes: usize,
     pub tools: &'a [Arc<ToolDefinition>],
     pub encoded: &'a mut Encoded,
     /// Whether its text is the turn's, which subscribers see. A summary is nobody's.
@@ -60,7 +62,10 @@ pub async fn attempt(
         turn: question.is_streamed.then_some(clearance.turn),
         heard: &heard,
         usage: Usage::default(),
-        sent: (question.system, question.messages, question.tools),
+        sent: (
+            question.system.len() + question.message_bytes,
+            question.tools,
+        ),
         received: 0,
         end: End::Cut,
     };
@@ -146,7 +151,8 @@ struct Listener<'a> {
     heard: &'a AtomicBool,
     /// What the server has reported.
     usage: Usage,
-    sent: (&'a str, &'a [Arc<Message>], &'a [Arc<ToolDefinition>]),
+    /// The bytes of the system prompt and the messages, and the tools.
+    sent: (usize, &'a [Arc<ToolDefinition>]),
     /// How many bytes of the reply have come.
     received: usize,
     end: End,
@@ -172,12 +178,11 @@ impl Listener<'_> {
         }
         let is_unreported = usage.tokens() == 0;
         if usage.tokens() == usage.output {
-            let (system, messages, tools) = self.sent;
+            let (bytes, tools) = self.sent;
             let tools = tools
                 .iter()
-                .map(|tool| serde_json::json!(tool).to_string().len());
-            let bytes = messages.iter().map(|message| message.bytes()).chain(tools);
-            usage.input = estimate(system.len() + bytes.sum::<usize>());
+                .map(|tool| serde_json::to_vec(tool).map_or(0, |json| json.len()));
+            usage.input = estimate(bytes + tools.sum::<usize>());
             usage.estimated += usage.input;
         }
         if is_unreported || self.end != End::Whole {

@@ -36,6 +36,8 @@ pub struct Context {
     encoded: Encoded,
     /// The tokens of the last request and its reply, and how many messages that request had.
     counted: (u64, usize),
+    /// The bytes of the messages of the last request, and how many it had.
+    measured: (usize, usize),
     /// A turn has begun, and has no reply yet.
     is_in_turn: bool,
     /// A step is under way. If it is dropped, this copy of the history may lack what the session has.
@@ -50,6 +52,7 @@ impl Context {
             toolset: start::toolset(run, guard, &conversation.transcript).await?,
             encoded: Encoded::default(),
             counted: (0, 0),
+            measured: (0, 0),
             is_in_turn: false,
             is_in_step: false,
             conversation,
@@ -100,10 +103,14 @@ impl Context {
     pub async fn ask(&mut self) -> Result<Result<Reply, Overflow>, Stop> {
         self.begin_step().await?;
         let (run, transcript) = (&self.conversation.run, &self.conversation.transcript);
+        let (bytes, messages) = (self.measured.0, &transcript.messages()[self.measured.1..]);
+        let message_bytes = bytes + messages.iter().map(|it| it.bytes()).sum::<usize>();
+        self.measured = (message_bytes, transcript.messages().len());
         let question = Question {
             model: needed(&self.model)?,
             system: &transcript.system,
             messages: transcript.messages(),
+            message_bytes,
             tools: &self.toolset.definitions,
             encoded: &mut self.encoded,
             is_streamed: true,
@@ -128,6 +135,7 @@ impl Context {
         let question = Question {
             model: needed(&self.model)?,
             system,
+            message_bytes: message.bytes(),
             messages: &[message.into()],
             tools: &[],
             encoded: &mut Encoded::default(),
@@ -204,14 +212,19 @@ impl Context {
         // The whole is logged again, so that no reader needs the turns that are gone.
         let whole = Entry::Checkpoint(self.conversation.transcript.clone().into());
         self.conversation.run.tell(Progress::Compacted(vec![whole]));
-        (self.encoded, self.counted) = Default::default();
+        self.forget_requests();
         Ok(())
     }
 
     /// Cuts the user message at `index` to its start, for one that can never fit the model.
     pub fn shorten(&mut self, index: usize) {
         self.conversation.append(vec![Entry::Shortened { index }]);
-        (self.encoded, self.counted) = Default::default();
+        self.forget_requests();
+    }
+
+    /// The history has changed other than by growing, so what earlier requests learned of it is stale.
+    fn forget_requests(&mut self) {
+        (self.encoded, self.counted, self.measured) = Default::default();
     }
 
     /// Begins a turn, unless one is under way.

@@ -111,13 +111,9 @@ async fn clear(run: &Run, question: &Question<'_>, seed: u64) -> Result<Clearanc
 
 /// What the request would cost at the least.
 fn estimate(question: &Question) -> Estimate {
-    let messages: usize = question
-        .messages
-        .iter()
-        .map(|message| message.bytes())
-        .sum();
-    let input =
-        compaction::estimate(question.system.len() + messages + TOOL_BYTES * question.tools.len());
+    let input = compaction::estimate(
+        question.system.len() + question.message_bytes + TOOL_BYTES * question.tools.len(),
+    );
     let usage = Usage {
         input,
         ..Usage::default()

@@ -63,6 +63,7 @@ impl Machine {
                 self.begin_join(call, join, tool_call, patience);
             }
             Command::Collect(runs) => {
+                self.commits.next.facts.reserve(runs.len());
                 for run in runs {
                     self.show(call, caller, tool_call, Shown::Result(run));
                 }
@@ -157,6 +158,7 @@ impl Machine {
 
     fn cancel(&mut self, call: CallId, caller: Caller, mut ids: Vec<SubagentId>) {
         let named = ids.len();
+        self.commits.next.facts.reserve(named);
         for &id in &ids {
             // The join refuses the same ones, each in its place.
             let _ = self.rules().cancel(caller, id);

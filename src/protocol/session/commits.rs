@@ -19,6 +19,9 @@ const MIN_DEAD_FACTS: usize = 20_000;
 /// On closing, the bar is lower: the next opening gains, and nothing waits.
 const MIN_DEAD_FACTS_AT_CLOSE: usize = 2000;
 
+/// A generation that is stopped in a request goes on to record its usage, its text so far and its end.
+const FACTS_OF_A_STOP: usize = 3;
+
 /// What becomes of a held effect if the store keeps failing.
 #[derive(Clone, Copy, PartialEq)]
 pub enum IfUnwritten {
@@ -124,6 +127,10 @@ impl Commits {
     fn seal(&mut self, tree: &Tree) {
         let mut batch = take(&mut self.next);
         self.next.after = batch.last();
+        // Growing a list of megabytes step by step would be a tenth of a large cancel.
+        let is_ending = |fact: &&Fact| matches!(fact.kind, EventKind::Ending { .. });
+        let ending = batch.facts.iter().filter(is_ending).count();
+        self.next.facts.reserve(ending * FACTS_OF_A_STOP);
         self.facts_since_state += batch.facts.len();
         let is_mostly_dead =
             self.facts_since_state > MIN_DEAD_FACTS.max(tree.entries() * DEAD_RATIO);

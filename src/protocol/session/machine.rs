@@ -61,6 +61,8 @@ pub struct Machine {
     pub(super) has_continued: bool,
     /// How many facts of the next batch have taken effect.
     pub(super) facts_handled: usize,
+    /// Nothing more follows from the last input.
+    pub(super) is_settled: bool,
     pub(super) effects: VecDeque<Effect>,
 }
 

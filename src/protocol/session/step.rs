@@ -32,11 +32,13 @@ impl Machine {
             lifecycle: Default::default(),
             has_continued: false,
             facts_handled: 0,
+            is_settled: true,
             effects: Default::default(),
         };
         machine.recover();
         machine.import(stored.state.inline);
         machine.step(now, Input::SemaphoreStarted);
+        while machine.advance() {}
         machine
     }
 
@@ -50,16 +52,31 @@ impl Machine {
         self.tree.records().filter(is_stored).cloned().collect()
     }
 
-    /// Takes one input, and all that follows from it.
+    /// Takes one input. Follow it with [`Self::poll_effect`] until that has no more.
     pub fn step(&mut self, now: Timestamp, input: Input) {
+        while self.advance() {}
         self.now = self.now.max(now);
         self.take(input);
-        while self.handle_next_fact() || self.fire_next_timer() || self.advance_lifecycle() {}
-        self.submit();
+        self.is_settled = false;
     }
 
+    /// The next effect of the last input. They are worked out as they are asked for, so that those of
+    /// a large cancel never pile up.
     pub fn poll_effect(&mut self) -> Option<Effect> {
+        while self.effects.is_empty() && self.advance() {}
         self.effects.pop_front()
+    }
+
+    /// Does the next thing that follows from the last input, and says whether there was one.
+    fn advance(&mut self) -> bool {
+        if self.is_settled {
+            return false;
+        }
+        if !(self.handle_next_fact() || self.fire_next_timer() || self.advance_lifecycle()) {
+            self.submit();
+            self.is_settled = true;
+        }
+        true
     }
 
     /// The time by which the machine needs its next input, if only a [`Input::Tick`].

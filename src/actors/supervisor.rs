@@ -113,7 +113,7 @@ struct Registered {
     stage: Stage,
     released: CancellationToken,
     /// Those who want it open and have to wait for the next stage.
-    openers: Vec<Box<OpenRequest>>,
+    openers: Vec<OpenRequest>,
     closers: Vec<oneshot::Sender<()>>,
     /// Reads it, and later waits for its release.
     _task: AbortOnDropHandle<()>,
@@ -167,7 +167,7 @@ impl Actor for Supervisor {
         state: &mut SupervisorState,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            SupervisorMessage::Open(id, request) => self.open(state, id, request),
+            SupervisorMessage::Open(id, request) => self.open(state, id, *request),
             SupervisorMessage::Close(id, reply) => {
                 if let Some(session) = state.registry.get_mut(&id) {
                     session.closers.push(reply);
@@ -242,7 +242,7 @@ impl Actor for Supervisor {
 
 impl Supervisor {
     /// Dropping a request tells its caller that the supervisor has shut down.
-    fn open(&self, state: &mut SupervisorState, id: SessionId, request: Box<OpenRequest>) {
+    fn open(&self, state: &mut SupervisorState, id: SessionId, request: OpenRequest) {
         if state.is_shutting_down || request.reply.is_closed() {
             return;
         }
@@ -260,7 +260,7 @@ impl Supervisor {
         }
     }
 
-    fn begin_loading(&self, state: &mut SupervisorState, id: SessionId, request: Box<OpenRequest>) {
+    fn begin_loading(&self, state: &mut SupervisorState, id: SessionId, request: OpenRequest) {
         let released = CancellationToken::new();
         let access = Arc::new(StoreAccess {
             session: id.clone(),

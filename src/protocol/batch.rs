@@ -42,7 +42,7 @@ pub struct RunChange {
     /// Its output, in place of any so far.
     pub output: Option<Arc<str>>,
     /// Set if the run ends here.
-    pub end: Option<RunEnd>,
+    pub end: Option<Box<RunEnd>>,
 }
 
 /// How a run ended.

@@ -30,9 +30,9 @@ pub struct Question<'a> {
     pub model: &'a dyn Model,
     pub system: &'a str,
     pub messages: &'a [Arc<Message>],
-    /// The length of the messages' text.
-    pub message_bytes: usize,
     pub tools: &'a [Arc<ToolDefinition>],
+    /// The length of the system prompt, the messages' text and the tools together.
+    pub bytes: usize,
     pub encoded: &'a mut Encoded,
     /// Whether its text is the turn's, which subscribers see. A summary is nobody's.
     pub is_streamed: bool,
@@ -62,10 +62,7 @@ pub async fn attempt(
         turn: question.is_streamed.then_some(clearance.turn),
         heard: &heard,
         usage: Usage::default(),
-        sent: (
-            question.system.len() + question.message_bytes,
-            question.tools,
-        ),
+        sent: question.bytes,
         received: 0,
         end: End::Cut,
     };
@@ -151,8 +148,8 @@ struct Listener<'a> {
     heard: &'a AtomicBool,
     /// What the server has reported.
     usage: Usage,
-    /// The bytes of the system prompt and the messages, and the tools.
-    sent: (usize, &'a [Arc<ToolDefinition>]),
+    /// How many bytes the request has.
+    sent: usize,
     /// How many bytes of the reply have come.
     received: usize,
     end: End,
@@ -178,11 +175,7 @@ impl Listener<'_> {
         }
         let is_unreported = usage.tokens() == 0;
         if usage.tokens() == usage.output {
-            let (bytes, tools) = self.sent;
-            let tools = tools
-                .iter()
-                .map(|tool| serde_json::to_vec(tool).map_or(0, |json| json.len()));
-            usage.input = estimate(bytes + tools.sum::<usize>());
+            usage.input = estimate(self.sent);
             usage.estimated += usage.input;
         }
         if is_unreported || self.end != End::Whole {

@@ -27,6 +27,8 @@ const MAX_AT_ONCE: usize = 16;
 pub struct Toolset {
     tools: Vec<Offered>,
     pub definitions: Vec<Arc<ToolDefinition>>,
+    /// The length of those in JSON.
+    pub bytes: usize,
     environment: Arc<ToolEnvironment>,
     guard: TaskGuard,
 }
@@ -66,11 +68,10 @@ impl Running {
 
 impl Toolset {
     pub fn new(tools: Vec<Offered>, environment: ToolEnvironment, guard: TaskGuard) -> Self {
+        let definitions = Vec::from_iter(tools.iter().map(|offered| offered.definition.clone()));
         Self {
-            definitions: tools
-                .iter()
-                .map(|offered| offered.definition.clone())
-                .collect(),
+            bytes: serde_json::to_vec(&definitions).map_or(0, |json| json.len()),
+            definitions,
             tools,
             environment: environment.into(),
             guard,

@@ -110,7 +110,7 @@ impl Context {
             model: needed(&self.model)?,
             system: &transcript.system,
             messages: transcript.messages(),
-            message_bytes,
+            bytes: transcript.system.len() + message_bytes + self.toolset.bytes,
             tools: &self.toolset.definitions,
             encoded: &mut self.encoded,
             is_streamed: true,
@@ -135,7 +135,7 @@ impl Context {
         let question = Question {
             model: needed(&self.model)?,
             system,
-            message_bytes: message.bytes(),
+            bytes: system.len() + message.bytes(),
             messages: &[message.into()],
             tools: &[],
             encoded: &mut Encoded::default(),

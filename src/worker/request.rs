@@ -18,9 +18,6 @@ use crate::{
     },
 };
 
-/// A usual length of a tool's definition.
-const TOOL_BYTES: usize = 500;
-
 /// A request did not fit the model's context window. It holds what the provider said.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -111,9 +108,7 @@ async fn clear(run: &Run, question: &Question<'_>, seed: u64) -> Result<Clearanc
 
 /// What the request would cost at the least.
 fn estimate(question: &Question) -> Estimate {
-    let input = compaction::estimate(
-        question.system.len() + question.message_bytes + TOOL_BYTES * question.tools.len(),
-    );
+    let input = compaction::estimate(question.bytes);
     let usage = Usage {
         input,
         ..Usage::default()

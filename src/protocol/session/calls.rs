@@ -11,7 +11,6 @@ use super::{
     effect::Effect,
     lifecycle::{Stage, closed},
     machine::{Machine, QueuedSpawn, Shown},
-    receipts::Taken,
 };
 use crate::protocol::{
     Access, Caller, Error, KnownKey, Party, Record, Result, Snapshot, SubagentId, WaitFor,
@@ -117,10 +116,9 @@ impl Machine {
 
     /// A call is over. What it took is put back, unless its caller has confirmed that it has the reply.
     pub(super) fn settle_call(&mut self, call: CallId, is_confirmed: bool) {
-        for ((id, generation, party), Taken { receipt, notices }) in
-            self.unconfirmed.settle(call, is_confirmed)
-        {
-            self.rules().unsee(id, generation, party, receipt, notices);
+        for ((id, generation, party), taken) in self.unconfirmed.settle(call, is_confirmed) {
+            self.rules()
+                .unsee(id, generation, party, taken.receipt, taken.notices());
         }
         if self.snapshot_readers.0.remove(&call) {
             self.release([]);
@@ -186,11 +184,7 @@ impl Machine {
         let notices = self.rules().take_notices(caller, true);
         for notice in &notices {
             let subject = (notice.subagent_id, notice.generation, caller.party);
-            let taken = Taken {
-                receipt: false,
-                notices: vec![notice.kind],
-            };
-            self.unconfirmed.hold(call, subject, taken);
+            self.unconfirmed.hold(call, subject, false, [notice.kind]);
         }
         Reply::Notices(notices)
     }

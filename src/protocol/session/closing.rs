@@ -24,7 +24,7 @@ impl Machine {
         for id in Vec::from_iter(ended.map(|fact| fact.subagent_id)) {
             let record = self.record(id).clone();
             let end = self.run_end(&record, Saved::Log);
-            self.commits.next.run(&record.latest.run).end = Some(end);
+            self.commits.next.run(&record.latest.run).end = Some(end.into());
         }
     }
 
@@ -72,7 +72,7 @@ impl Machine {
                     change.begins = true;
                     change.entries = vec![(self.now, LogEntry(Entry::Checkpoint(whole.into())))];
                 }
-                (change.output, change.end) = (carried.output, Some(end));
+                (change.output, change.end) = (carried.output, Some(end.into()));
             }
             self.commits.write_state();
         }

@@ -114,7 +114,7 @@ impl Machine {
         {
             change.output = Some(short.clone());
         }
-        change.end = Some(RunEnd {
+        change.end = Some(Box::new(RunEnd {
             saved,
             after: if saved == Saved::Checkpoint {
                 active.after
@@ -124,7 +124,7 @@ impl Machine {
             record: record.clone(),
             task: active.task,
             cwd: stopped.cwd.unwrap_or_else(|| self.settings.cwd.clone()),
-        });
+        }));
         let is_superseded = |run: &_| record.runs().all(|needed| needed != run);
         self.release(active.earlier_runs.into_iter().filter(is_superseded));
         Seen {

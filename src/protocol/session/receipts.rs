@@ -15,13 +15,28 @@ pub type Subject = (SubagentId, u32, Party);
 pub struct Unconfirmed {
     by_call: BTreeMap<CallId, Vec<Subject>>,
     /// With how many calls are about to show each. It is put back only if all are abandoned.
-    taken: BTreeMap<Subject, (usize, Taken)>,
+    taken: BTreeMap<Subject, (u32, Taken)>,
 }
 
-#[derive(Default)]
+/// It holds no list, since a cancel makes one for each of thousands of subagents.
+#[derive(Default, PartialEq)]
 pub struct Taken {
     pub receipt: bool,
-    pub notices: Vec<NoticeKind>,
+    finished: bool,
+    activity: bool,
+}
+
+impl Taken {
+    pub fn notices(&self) -> Vec<NoticeKind> {
+        let kinds = [
+            (NoticeKind::Activity, self.activity),
+            (NoticeKind::Finished, self.finished),
+        ];
+        kinds
+            .into_iter()
+            .filter_map(|(kind, is_taken)| is_taken.then_some(kind))
+            .collect()
+    }
 }
 
 impl Unconfirmed {
@@ -30,18 +45,31 @@ impl Unconfirmed {
         let number = record.latest.number;
         let news =
             (record.news.iter()).filter(|news| (news.to, news.generation) == (party, number));
-        let taken = Taken {
-            receipt: collects && !record.latest.receipts.contains(&party),
-            notices: news.map(|news| news.kind).collect(),
-        };
-        self.hold(call, (record.id, number, party), taken);
+        let receipt = collects && !record.latest.receipts.contains(&party);
+        self.hold(
+            call,
+            (record.id, number, party),
+            receipt,
+            news.map(|news| news.kind),
+        );
     }
 
-    pub fn hold(&mut self, call: CallId, subject: Subject, more: Taken) {
+    pub fn hold(
+        &mut self,
+        call: CallId,
+        subject: Subject,
+        receipt: bool,
+        notices: impl IntoIterator<Item = NoticeKind>,
+    ) {
         let (holders, taken) = self.taken.entry(subject).or_default();
         *holders += 1;
-        taken.receipt |= more.receipt;
-        taken.notices.extend(more.notices);
+        taken.receipt |= receipt;
+        for kind in notices {
+            match kind {
+                NoticeKind::Finished => taken.finished = true,
+                NoticeKind::Activity => taken.activity = true,
+            }
+        }
         self.by_call.entry(call).or_default().push(subject);
     }
 
@@ -59,7 +87,7 @@ impl Unconfirmed {
             }
             if *holders == 0
                 && let (_, taken) = entry.remove()
-                && (taken.receipt || !taken.notices.is_empty())
+                && taken != Taken::default()
             {
                 unused.push((subject, taken));
             }

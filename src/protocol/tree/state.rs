@@ -276,7 +276,7 @@ impl Tree {
         }
         if before != Self::memberships(record) {
             let record = self.records[&id].clone();
-            self.index(&record, Self::memberships(&record));
+            self.index(&record, before, Self::memberships(&record));
         }
     }
 
@@ -295,22 +295,26 @@ impl Tree {
         ]
     }
 
-    fn index(&mut self, record: &Record, [by_parent @ .., disposable]: [bool; 6]) {
-        let indexes = [&mut self.children, &mut self.active, &mut self.awaited]
+    /// Brings up to date each index in which the membership of `record` has changed.
+    fn index(&mut self, record: &Record, before: [bool; 6], now: [bool; 6]) {
+        let by_parent = [&mut self.children, &mut self.active, &mut self.awaited]
             .into_iter()
             .chain(&mut self.with_news);
-        indexes
-            .zip(by_parent)
-            .for_each(|(index, member)| index.set(record, member));
-        match disposable {
-            true => self.disposable.insert(record.id),
-            false => self.disposable.remove(&record.id),
-        };
+        for (index, (was, is)) in by_parent.zip(before.into_iter().zip(now)) {
+            if was != is {
+                index.set(record, is);
+            }
+        }
+        match (before, now) {
+            ([.., false], [.., true]) => _ = self.disposable.insert(record.id),
+            ([.., true], [.., false]) => _ = self.disposable.remove(&record.id),
+            _ => {}
+        }
     }
 
     fn insert(&mut self, record: Arc<Record>) {
         self.last_id = self.last_id.max(record.id.0);
-        self.index(&record, Self::memberships(&record));
+        self.index(&record, [false; 6], Self::memberships(&record));
         self.keys.insert(&record);
         self.records.insert(record.id, record);
     }
@@ -321,7 +325,7 @@ impl Tree {
             let Some(record) = self.records.remove(&id) else {
                 continue;
             };
-            self.index(&record, [false; 6]);
+            self.index(&record, Self::memberships(&record), [false; 6]);
             self.keys.retire(&record, at);
         }
     }

@@ -174,3 +174,89 @@ impl Queue {
         self.waiting.remove(&(Priority::New, claim));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc;
+
+    use super::*;
+    use crate::protocol::SubagentId;
+
+    /// Stands in for a session, and passes on the number of each claim that it is granted.
+    struct Probe(mpsc::UnboundedSender<u64>);
+
+    #[cfg_attr(feature = "async-trait", ractor::async_trait)]
+    impl Actor for Probe {
+        type Msg = ToSession;
+        type State = ();
+        type Arguments = ();
+
+        async fn pre_start(
+            &self,
+            _: ActorRef<ToSession>,
+            (): (),
+        ) -> Result<(), ActorProcessingErr> {
+            Ok(())
+        }
+
+        async fn handle(
+            &self,
+            _: ActorRef<ToSession>,
+            message: ToSession,
+            (): &mut (),
+        ) -> Result<(), ActorProcessingErr> {
+            if let ToSession::Input(Input::Granted(claim)) = message {
+                self.0.send(claim.number)?;
+            }
+            Ok(())
+        }
+    }
+
+    fn claim(number: u64, is_granted: bool) -> ClaimState {
+        let claim = Claim {
+            number,
+            subagent: SubagentId(1),
+        };
+        ClaimState {
+            claim,
+            priority: Priority::New,
+            is_granted,
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_new_semaphore_knows_only_what_the_sessions_tell_it_and_waits_for_them_all() {
+        let (grants, mut granted) = mpsc::unbounded_channel();
+        let session = async || {
+            Actor::spawn(None, Probe(grants.clone()), ())
+                .await
+                .unwrap()
+                .0
+        };
+        let (holder, waiter) = (session().await, session().await);
+        let open = [holder.get_id(), waiter.get_id()].into();
+        let (semaphore, _) = Actor::spawn(None, Semaphore, (Some(1), open))
+            .await
+            .unwrap();
+
+        for (message, grant) in [
+            (
+                SemaphoreMessage::Announce(waiter, 1, vec![claim(2, false)]),
+                None,
+            ),
+            (
+                SemaphoreMessage::Announce(holder.clone(), 1, vec![claim(1, true)]),
+                None,
+            ),
+            (
+                SemaphoreMessage::Release(holder.get_id(), claim(1, true).claim),
+                Some(2),
+            ),
+        ] {
+            assert!(semaphore.cast(message).is_ok());
+            // The paused clock moves only when every actor is idle.
+            let next = tokio::time::timeout(std::time::Duration::from_secs(1), granted.recv());
+            assert_eq!(next.await.ok().flatten(), grant);
+        }
+    }
+}

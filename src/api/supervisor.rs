@@ -52,7 +52,7 @@ impl Supervisor {
     }
 
     /// Its ractor actor, to recognise it in the supervision events of a
-    /// [linked](SupervisorBuilder::link) parent.
+    /// [linked](crate::SupervisorBuilder::link) parent.
     pub fn actor(&self) -> ractor::ActorCell {
         self.root.actor.get_cell()
     }

@@ -7,7 +7,7 @@ use super::{
     files::{AuthFile, ModelEntry, ModelsFile, ProviderEntry, SettingsFile},
     http::{bare_key, names_secret},
     provider::HOSTED,
-    setup::{Setup, filled, stored_key},
+    setup::{ProviderSetup, filled, stored_key},
     value::{Env, KeyCommand, expand},
 };
 use crate::{
@@ -39,7 +39,13 @@ impl Models {
         }
         let mut search = Search::default();
         for (id, entry) in &providers {
-            search.add(&Setup::new(id.trim(), entry, &auth, agent_folder, &env));
+            search.add(&ProviderSetup::new(
+                id.trim(),
+                entry,
+                &auth,
+                agent_folder,
+                &env,
+            ));
         }
         let default = search.default_model(&settings, agent_folder);
         Ok(search.models.found(default, keys(&providers, &auth, &env)))
@@ -83,7 +89,7 @@ enum Rank {
 }
 
 impl Search {
-    fn add(&mut self, setup: &Setup) {
+    fn add(&mut self, setup: &ProviderSetup) {
         if !setup.is_present() {
             return;
         }

@@ -18,7 +18,7 @@ const HEADER_VARIABLES: [(&str, &str, &str, &str); 3] = [
     (OPENAI.id, "PROJECT_ID", "openai-project", ""),
 ];
 
-pub struct Setup<'a> {
+pub struct ProviderSetup<'a> {
     pub id: &'a str,
     entry: &'a ProviderEntry,
     hosted: Option<&'static Hosted>,
@@ -28,7 +28,7 @@ pub struct Setup<'a> {
     env: Env<'a>,
 }
 
-impl<'a> Setup<'a> {
+impl<'a> ProviderSetup<'a> {
     pub fn new(
         id: &'a str,
         entry: &'a ProviderEntry,

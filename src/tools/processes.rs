@@ -46,10 +46,10 @@ pub(super) const SWEEP_AT: usize = 4;
 
 /// A generation's process groups. Dropping it kills them.
 #[derive(Default)]
-pub(crate) struct Processes(Mutex<State>);
+pub(crate) struct Processes(Mutex<GroupSet>);
 
 #[derive(Default)]
-struct State {
+struct GroupSet {
     killed: bool,
     groups: Vec<Arc<Group>>,
 }

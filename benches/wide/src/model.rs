@@ -45,7 +45,7 @@ impl Model for Obedient {
         ) {
             ("say", Ok(bytes), ..) => Part::Text(PROSE.chars().cycle().take(bytes).collect()),
             ("call", _, _, Some(Message::Results(results))) => {
-                Part::Text(results[0].content.clone())
+                Part::Text(results[0].content.to_string())
             }
             ("call", ..) => call(first, more.into()),
             ("tree", Ok(children), 1, _) => {

@@ -154,7 +154,7 @@ pub struct ShowArgs {
     pub result: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Tool {
     /// One call that starts a subagent and returns its answer

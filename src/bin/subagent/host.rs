@@ -8,7 +8,7 @@ use subagent::{Session, Supervisor, Task, Thinking, config::Config};
 use crate::{
     cli::Common,
     logging,
-    setup::{DefaultGrant, Setup},
+    setup::{DefaultGrant, Startup},
     show,
 };
 
@@ -49,7 +49,7 @@ pub fn warn_of_withheld_tools(info: &subagent::Info) {
 
 impl Host {
     /// Opens the session. Nothing runs until the caller starts or continues it.
-    pub async fn start(setup: Setup, common: &Common) -> Result<Self> {
+    pub async fn start(setup: Startup, common: &Common) -> Result<Self> {
         let supervisor = setup.builder.start().await?;
         let session = match &common.session {
             Some(id) => supervisor.session(id.as_str()).await?,
@@ -71,7 +71,7 @@ impl Host {
     /// Opens the session for a command that writes to stderr, says which it is and what is wrong
     /// with any agent file.
     pub async fn open(common: &Common, default: DefaultGrant) -> Result<Self> {
-        let host = Self::start(Setup::resolve(common, default).await?, common).await?;
+        let host = Self::start(Startup::resolve(common, default).await?, common).await?;
         for problem in &host.config.current().await.problems {
             show::note(format_args!("warning: {problem}"));
         }

@@ -24,7 +24,7 @@ pub enum DefaultGrant {
 }
 
 /// Everything that a command needs to start, resolved once.
-pub struct Setup {
+pub struct Startup {
     pub builder: SupervisorBuilder,
     pub config: Config,
     pub grant: Vec<String>,
@@ -32,7 +32,7 @@ pub struct Setup {
     pub log: Option<logging::Guard>,
 }
 
-impl Setup {
+impl Startup {
     pub async fn resolve(common: &Common, default: DefaultGrant) -> Result<Self> {
         ensure!(
             !common.carry_on || common.session.is_some(),

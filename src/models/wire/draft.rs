@@ -170,7 +170,7 @@ pub fn argument_text(json: Option<&RawValue>) -> serde_json::Result<Text<'_>> {
 }
 
 /// Usage as both of OpenAI's formats report it, where the prompt includes cached tokens.
-#[derive(Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct OpenAiUsage {
     prompt_tokens: Option<u64>,
     completion_tokens: Option<u64>,
@@ -185,7 +185,7 @@ pub struct OpenAiUsage {
     cost: Option<serde_json::Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 struct CacheUsage {
     cached_tokens: Option<u64>,
     cache_write_tokens: Option<u64>,

@@ -83,6 +83,16 @@ pub struct Stress {
 
 type Check = dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync;
 
+impl std::fmt::Debug for Stress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Stress")
+            .field("seed", &self.seed)
+            .field("scenarios", &self.scenarios)
+            .field("clock", &self.clock)
+            .finish_non_exhaustive()
+    }
+}
+
 impl Default for Stress {
     fn default() -> Self {
         Self::new()

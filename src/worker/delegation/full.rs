@@ -12,14 +12,14 @@ use crate::{
             self, Target,
             full::{
                 self,
-                reply::{self, Item, Reply},
+                reply::{self, ActionReply, Item},
             },
         },
     },
 };
 
 impl Client {
-    pub(super) async fn full(&self, arguments: Value) -> Result<Reply> {
+    pub(super) async fn full(&self, arguments: Value) -> Result<ActionReply> {
         let (action, call) = full::parse(arguments, self.limits().await.max_tasks_per_call)?;
         let (mut items, mut timed_out, mut next_offset) = (Vec::new(), false, None);
         let started = |seen: Seen| reply::started(&self.info(&seen));
@@ -119,7 +119,7 @@ impl Client {
                 }
             }
         }
-        Ok(Reply {
+        Ok(ActionReply {
             action,
             results: items,
             timed_out,

@@ -152,15 +152,17 @@ impl Client {
     ) -> Result<impl Serialize + use<>> {
         #[derive(Serialize)]
         #[serde(untagged)]
-        enum Reply {
-            Full(wire::full::reply::Reply),
+        enum AnyReply {
+            Full(wire::full::reply::ActionReply),
             Flat(Vec<Value>),
             Text(String),
         }
         Ok(match tool {
-            Delegation::Delegate => Reply::Text(self.single(arguments, None, audience).await?),
-            Delegation::Subagent => Reply::Full(self.full(arguments).await?),
-            Delegation::PiSubagent => Reply::Flat(self.flat(wire::flat::parse(arguments)?).await?),
+            Delegation::Delegate => AnyReply::Text(self.single(arguments, None, audience).await?),
+            Delegation::Subagent => AnyReply::Full(self.full(arguments).await?),
+            Delegation::PiSubagent => {
+                AnyReply::Flat(self.flat(wire::flat::parse(arguments)?).await?)
+            }
         })
     }
 }

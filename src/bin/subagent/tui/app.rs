@@ -12,7 +12,7 @@ use super::{
     chat::Chat,
     conversations::Conversations,
     intent::{Confirm, Form, Intent, Page},
-    message::{Call, Command, Look, Message, Purpose},
+    message::{Call, Command, Look, Purpose, Update},
     settings::Settings,
     transcript::{Tone, Transcript},
     world::World,
@@ -71,7 +71,7 @@ impl App {
         selected.filter(|_| self.page == Page::Conversations)
     }
 
-    pub fn update(&mut self, message: Message, now: Instant) -> Option<Command> {
+    pub fn update(&mut self, message: Update, now: Instant) -> Option<Command> {
         let focus = self.focus();
         let command = self.apply(message, now);
         // Selecting is what collects, however briefly the selection lasts.
@@ -80,30 +80,30 @@ impl App {
         command.or(receipt.map(Command::Call))
     }
 
-    fn apply(&mut self, message: Message, now: Instant) -> Option<Command> {
+    fn apply(&mut self, message: Update, now: Instant) -> Option<Command> {
         match message {
-            Message::Input(Event::Key(key)) if key.kind != KeyEventKind::Release => {
+            Update::Input(Event::Key(key)) if key.kind != KeyEventKind::Release => {
                 return self.key(key, now);
             }
-            Message::Input(Event::Paste(text)) => self.paste(&text),
-            Message::Input(_) => {}
-            Message::Event(event) => return self.chat.event(&event).map(Command::Call),
-            Message::Missed => {
+            Update::Input(Event::Paste(text)) => self.paste(&text),
+            Update::Input(_) => {}
+            Update::Event(event) => return self.chat.event(&event).map(Command::Call),
+            Update::Missed => {
                 let text = "The screen fell behind, so the chat may have a gap here.";
                 self.transcript().note(Tone::Warning, text);
             }
-            Message::Delta(delta) => self.transcript().delta(&delta),
-            Message::Looked(look) => self.looked(*look, now),
-            Message::Defined(definitions) => self.defined(definitions),
-            Message::Asked(question) => self.approvals.push(question, now),
-            Message::Prompted(generation, text) => self.transcript().prompt(generation, text),
-            Message::Replied(turn, text) => self.transcript().mend(turn, text),
-            Message::Spawned(id) => {
+            Update::Delta(delta) => self.transcript().delta(&delta),
+            Update::Looked(look) => self.looked(*look, now),
+            Update::Defined(definitions) => self.defined(definitions),
+            Update::Asked(question) => self.approvals.push(question, now),
+            Update::Prompted(generation, text) => self.transcript().prompt(generation, text),
+            Update::Replied(turn, text) => self.transcript().mend(turn, text),
+            Update::Spawned(id) => {
                 self.spawned = Some(id);
                 self.flash = Some((Tone::Good, format!("Started {id}.")));
             }
-            Message::Done(text) => self.flash = Some((Tone::Good, text)),
-            Message::Refused(call, why) => {
+            Update::Done(text) => self.flash = Some((Tone::Good, text)),
+            Update::Refused(call, why) => {
                 self.flash = Some((Tone::Bad, why));
                 match call {
                     Call::Submit(purpose, text)

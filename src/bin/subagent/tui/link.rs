@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::{
-    message::{Call, Detail, Look, Message, Purpose, awaits_receipt},
+    message::{Call, Detail, Look, Purpose, Update, awaits_receipt},
     question::Question,
 };
 use crate::{host::Choice, show};
@@ -39,7 +39,7 @@ pub struct Link {
     approvals: Approvals,
     unanswered: BTreeMap<u64, Approval>,
     asked: u64,
-    calls: FuturesUnordered<BoxFuture<'static, Option<Message>>>,
+    calls: FuturesUnordered<BoxFuture<'static, Option<Update>>>,
     looking: Option<BoxFuture<'static, Result<Look>>>,
     /// When to read the tree next. While nothing happens, never.
     due: Option<Instant>,
@@ -92,17 +92,17 @@ impl Link {
     }
 
     /// Makes a call, and gives what it came to.
-    pub fn run(&self, call: Call) -> BoxFuture<'static, Option<Message>> {
+    pub fn run(&self, call: Call) -> BoxFuture<'static, Option<Update>> {
         let caller = self.caller.clone();
         Box::pin(async move {
             let outcome = caller.perform(call.clone()).await;
-            outcome.unwrap_or_else(|error| Some(Message::Refused(call, error.message)))
+            outcome.unwrap_or_else(|error| Some(Update::Refused(call, error.message)))
         })
     }
 
     /// The next thing to show, with `focus` as the selected conversation. Dropping the future
     /// loses nothing.
-    pub async fn next(&mut self, focus: Option<SubagentId>) -> anyhow::Result<Message> {
+    pub async fn next(&mut self, focus: Option<SubagentId>) -> anyhow::Result<Update> {
         if std::mem::replace(&mut self.focus, focus) != focus {
             self.look_within(Duration::ZERO);
         }
@@ -120,16 +120,16 @@ impl Link {
                     message
                 }
                 Ok(()) = self.definitions.changed() => {
-                    Some(Message::Defined(self.definitions.borrow_and_update().clone()))
+                    Some(Update::Defined(self.definitions.borrow_and_update().clone()))
                 }
                 approval = self.approvals.recv() => Some(self.ask(approval.context(CLOSED)?)),
                 // A reply that has lost a piece is mended when it is whole.
                 delta = self.deltas.recv() => (delta.context(CLOSED)?.ok())
                     .filter(|delta| delta.subagent_id == SubagentId::MAIN)
-                    .map(Message::Delta),
+                    .map(Update::Delta),
                 event = self.events.recv() => match event.context(CLOSED)? {
                     Ok(event) => self.heard(event),
-                    Err(_) => Some(Message::Missed),
+                    Err(_) => Some(Update::Missed),
                 },
             };
             if let Some(message) = message {
@@ -143,7 +143,7 @@ impl Link {
         self.due = Some(self.due.map_or(latest, |due| due.min(latest)));
     }
 
-    fn heard(&mut self, event: Arc<Event>) -> Option<Message> {
+    fn heard(&mut self, event: Arc<Event>) -> Option<Update> {
         self.look_within(PACE);
         let id = event.subagent_id;
         let is_for_chat = match event.kind {
@@ -155,24 +155,24 @@ impl Link {
             EventKind::Spawned { parent, .. } => parent == SubagentId::MAIN,
             _ => id == SubagentId::MAIN,
         };
-        is_for_chat.then_some(Message::Event(event))
+        is_for_chat.then_some(Update::Event(event))
     }
 
-    fn looked(&mut self, mut look: Look) -> Message {
+    fn looked(&mut self, mut look: Look) -> Update {
         (self.looking, self.detail) = (None, look.detail.clone());
         if (look.main.iter().chain(&look.tree)).any(|info| !info.status.has_ended()) {
             self.look_within(PACE);
         }
         let withdrawn = (self.unanswered).extract_if(.., |_, approval| approval.is_withdrawn());
         look.withdrawn = withdrawn.map(|(question, _)| question).collect();
-        Message::Looked(look.into())
+        Update::Looked(look.into())
     }
 
-    fn ask(&mut self, approval: Approval) -> Message {
+    fn ask(&mut self, approval: Approval) -> Update {
         self.asked += 1;
         let question = Question::new(self.asked, &approval);
         self.unanswered.insert(self.asked, approval);
-        Message::Asked(question)
+        Update::Asked(question)
     }
 }
 
@@ -226,7 +226,7 @@ impl Caller {
         poll.await.map(drop)
     }
 
-    async fn perform(&self, call: Call) -> Result<Option<Message>> {
+    async fn perform(&self, call: Call) -> Result<Option<Update>> {
         let subagent = |id| self.user.subagent(id);
         let done = match call {
             Call::Submit(Purpose::Chat, text) => return self.say(text).await,
@@ -241,7 +241,7 @@ impl Caller {
             Call::Submit(Purpose::Spawn(agent), text) => {
                 let label = show::one_line(&text, 60);
                 let spawned = self.user.spawn(Task::new(agent, text).label(label)).await?;
-                return Ok(Some(Message::Spawned(spawned.id())));
+                return Ok(Some(Update::Spawned(spawned.id())));
             }
             Call::Submit(Purpose::Save(key), value) => {
                 self.config.save(key, value).await?;
@@ -264,16 +264,16 @@ impl Caller {
             Call::ReadReply(turn, bytes) => {
                 let output = self.user.main_agent().output().await?;
                 let reply = output.filter(|output| output.len() == bytes);
-                return Ok(reply.map(|reply| Message::Replied(turn, reply)));
+                return Ok(reply.map(|reply| Update::Replied(turn, reply)));
             }
             // Its call has stopped waiting.
             Call::Answer(..) => return Ok(None),
         };
-        Ok(Some(Message::Done(done)))
+        Ok(Some(Update::Done(done)))
     }
 
     /// Steers the main agent if it is at work, and else prompts it.
-    async fn say(&self, text: String) -> Result<Option<Message>> {
+    async fn say(&self, text: String) -> Result<Option<Update>> {
         let (_floor, main) = (self.floor.lock().await, self.user.main_agent());
         let Err(refusal) = main.steer(&text).await else {
             return Ok(None);
@@ -288,7 +288,7 @@ impl Caller {
         self.user
             .prompt(self.choice.apply(Task::main(&text)))
             .await?;
-        Ok(Some(Message::Prompted(main.info().await?.generation, text)))
+        Ok(Some(Update::Prompted(main.info().await?.generation, text)))
     }
 
     async fn carry_on(&self) -> Result<String> {

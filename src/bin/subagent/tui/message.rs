@@ -6,7 +6,7 @@ use subagent::{Delta, Event, Info, Inspection, Notice, SubagentId, Usage, config
 
 use super::question::Question;
 
-pub enum Message {
+pub enum Update {
     Input(crossterm::event::Event),
     /// Of the main agent, or the spawn of a top-level subagent.
     Event(Arc<Event>),

@@ -1,6 +1,6 @@
 //! The terminal UI.
 //!
-//! [`App`] is plain state: a [`Message`] changes it and may yield a [`Command`], and drawing
+//! [`App`] is plain state: a [`Update`] changes it and may yield a [`Command`], and drawing
 //! changes nothing but scroll positions and cached layouts. [`Link`] runs the commands side by
 //! side and turns all that the session does into messages. The loop here joins the two to the
 //! terminal, and waits for no call.
@@ -43,14 +43,14 @@ use tokio::time::{Instant, sleep_until};
 use self::{
     app::App,
     link::Link,
-    message::{Call, Command, Message},
+    message::{Call, Command, Update},
     screen::Screen,
     transcript::Tone,
 };
 use crate::{
     cli::Common,
     host::Host,
-    setup::{DefaultGrant, Setup},
+    setup::{DefaultGrant, Startup},
     show,
     signals::Signals,
     variables,
@@ -72,7 +72,7 @@ pub struct Opening {
 
 pub async fn main(common: &Common) -> Result<ExitCode> {
     require_terminal()?;
-    let mut setup = Setup::resolve(common, DefaultGrant::AllButBash).await?;
+    let mut setup = Startup::resolve(common, DefaultGrant::AllButBash).await?;
     let mut greeting = format!("Working in {}.", setup.workspace.display());
     if !setup.grant.iter().any(|tool| tool == "bash") {
         setup.builder = ask_before_bash(setup.builder);
@@ -168,7 +168,7 @@ async fn show(host: &Host, opening: Opening) -> Result<ExitCode> {
                 (is_stale, next_frame) = (false, Instant::now() + FRAME);
                 continue;
             }
-            input = inputs.next() => Message::Input(input.context("the terminal has closed")??),
+            input = inputs.next() => Update::Input(input.context("the terminal has closed")??),
             message = link.next(app.focus()) => message?,
         };
         is_stale = true;

@@ -24,7 +24,7 @@ enum Action {
     Join,
     List,
     Abandon,
-    Plan,
+    Work,
     Grant,
     Commit,
     Pass,
@@ -46,7 +46,7 @@ fn scenarios() -> impl Strategy<Value = Scenario> {
         (Join, 6),
         (List, 4),
         (Abandon, 3),
-        (Plan, 240),
+        (Work, 240),
         (Grant, 50),
         (Commit, 80),
         (Pass, 12),
@@ -116,7 +116,7 @@ fn take(world: &mut World, (action, whom, how): (Action, usize, usize)) {
             );
         }
         // The first that can, from a random one on, so that few of these are wasted.
-        (Action::Plan, Some(_)) => {
+        (Action::Work, Some(_)) => {
             let mut from_there = ids.iter().cycle().skip(whom % ids.len()).take(ids.len());
             from_there.any(|id| Worker::step(world, *id, how % CHOICES));
         }

@@ -12,7 +12,7 @@ use crate::protocol::{
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Reply {
+pub struct ActionReply {
     pub action: &'static str,
     pub results: Vec<Item>,
     #[serde(skip_serializing_if = "Not::not")]

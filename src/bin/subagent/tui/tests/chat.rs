@@ -114,7 +114,7 @@ async fn a_long_reply_is_whole_even_without_its_deltas_and_scrolls() {
     while !ui.screen().contains("item 400.") {
         let message = timeout_at(Instant::now() + Duration::from_secs(9), ui.link.next(None));
         match message.await.unwrap().unwrap() {
-            Message::Delta(_) => {}
+            Update::Delta(_) => {}
             message => ui.update(message),
         }
     }
@@ -131,7 +131,7 @@ async fn a_paste_is_never_sent_by_itself() {
     let mut ui = Ui::new(parts).await;
     ui.write("<>");
     ui.tap(Left);
-    ui.update(Message::Input(Event::Paste("one\rtwo\r\n三".into())));
+    ui.update(Update::Input(Event::Paste("one\rtwo\r\n三".into())));
     ui.write("!");
     ui.pass().await;
     assert_eq!(ui.app.chat.editor.text(), "<one\ntwo\n三!>");

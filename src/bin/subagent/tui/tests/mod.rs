@@ -21,7 +21,7 @@ use super::{
     app::App,
     frame,
     link::Link,
-    message::{Command, Look, Message},
+    message::{Command, Look, Update},
 };
 
 /// The first line of a prompt picks the replies to it.
@@ -107,8 +107,8 @@ impl Ui {
         }
     }
 
-    fn update(&mut self, mut message: Message) {
-        if let Message::Looked(look) = &mut message {
+    fn update(&mut self, mut message: Update) {
+        if let Update::Looked(look) = &mut message {
             round_usage(look);
         }
         match self.app.update(message, Instant::now()) {
@@ -131,7 +131,7 @@ impl Ui {
     /// Presses a key, and lets no time pass.
     fn tap(&mut self, key: impl Into<KeyEvent>) {
         self.screen();
-        self.update(Message::Input(Event::Key(key.into())));
+        self.update(Update::Input(Event::Key(key.into())));
     }
 
     async fn press(&mut self, key: impl Into<KeyEvent>) {
@@ -145,7 +145,7 @@ impl Ui {
     }
 
     async fn enter(&mut self, text: &str) {
-        self.update(Message::Input(Event::Paste(text.into())));
+        self.update(Update::Input(Event::Paste(text.into())));
         self.press(KeyCode::Enter).await;
     }
 

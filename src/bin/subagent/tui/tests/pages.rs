@@ -208,7 +208,7 @@ async fn agents_and_the_problems_of_their_files() {
         .map(|agent| (agent.name.clone(), agent.into()))
         .into();
     let definitions = Arc::new(definitions);
-    (0..2).for_each(|_| ui.update(Message::Defined(definitions.clone())));
+    (0..2).for_each(|_| ui.update(Update::Defined(definitions.clone())));
     assert_eq!(ui.screen().matches("! agents/broken.md").count(), 1);
     ui.enter("/agents").await;
     assert_snapshot!(ui.screen());

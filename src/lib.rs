@@ -64,11 +64,11 @@ pub use client::{Delta, Missed, Subscription};
 pub use environment::{Action, Approval, Approvals, Verdict};
 pub use protocol::{
     Activity, Agent, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Content, ContentPart, Error,
-    Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind, Opaque,
-    Outcome, Part, Party, Past, Phase, Place, READ_ONLY_TOOLS, Reason, Report, RestartPolicy,
-    Result, RunId, Saved, SessionId, Setup, Snapshot, Source, Start, Status, Steering, SubagentId,
-    Task, Thinking, Timestamp, ToolCall, ToolDefinition, ToolResult, Usage, Wait, WaitFor,
-    Worktree,
+    Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind,
+    OnChildFailure, Opaque, Outcome, Part, Party, Past, Phase, Place, READ_ONLY_TOOLS, Reason,
+    Report, RestartPolicy, Result, RunId, Saved, SessionId, Setup, Snapshot, Source, Start, Status,
+    Steering, Strategy, SubagentId, Task, Thinking, Timestamp, ToolCall, ToolDefinition,
+    ToolResult, Usage, Wait, WaitFor, Worktree,
 };
 #[doc(inline)]
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};

@@ -9,8 +9,13 @@ use std::{
     },
 };
 
+use futures::future::join_all;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, oneshot, watch},
+    time::timeout,
+};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
 
@@ -27,7 +32,7 @@ use crate::{
     protocol::{
         Result, SubagentId, Timestamp,
         ports::ToSession,
-        session::{CallId, Directive, Effect, Input, Launch, Machine, Reply},
+        session::{CallId, Directive, Effect, GRACE, Input, Launch, Machine, Reply},
     },
     worker::{ModelLoop, Run, Worker},
 };
@@ -368,5 +373,15 @@ impl Drop for SessionState {
             .slots_claimed
             .fetch_sub(self.slots_claimed, Relaxed);
         self.port.hang_up();
+        // A session that dies leaves tasks that are aborted, but may be in the middle of a step on another
+        // thread. It cannot be opened again until they are gone, or have had their grace.
+        let tasks = Vec::from_iter(self.subagents.values().map(|it| it.spec.run.tasks.clone()));
+        if let Some(runtime) = Handle::try_current().ok().filter(|_| !tasks.is_empty()) {
+            let access = self.access.clone();
+            runtime.spawn(async move {
+                let _ = timeout(GRACE, join_all(tasks.iter().map(|it| it.lock()))).await;
+                drop(access);
+            });
+        }
     }
 }

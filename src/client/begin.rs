@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::calls::{Client, reply_of};
+use super::{
+    calls::{Client, reply_of},
+    fork,
+};
 use crate::{
     config::{self, Definitions},
     environment::{Parent, Planner},
@@ -96,11 +99,11 @@ impl Client {
         }
     }
 
-    async fn send_spawn(&self, task: Task, join: Option<SpawnJoin>) -> Result<Reply> {
+    async fn send_spawn(&self, mut task: Task, join: Option<SpawnJoin>) -> Result<Reply> {
         let keyed = task.keyed();
         self.continue_keyed(keyed.as_ref()).await?;
         let spawn = Box::new(Spawn {
-            work: self.plan_first(None, None, &task).await,
+            work: self.plan_spawn(&mut task).await,
             max_records: task.flat.then_some(flat::MAX_RECORDS),
             label: task.label.unwrap_or(task.agent),
             keyed,
@@ -108,6 +111,42 @@ impl Client {
         });
         drop(task.prompt);
         self.call(Command::Spawn(spawn)).await
+    }
+
+    async fn plan_spawn(&self, task: &mut Task) -> Result<Plan> {
+        let agent = self.planner(&*self.definitions().await, None).find(task);
+        if task.fork || agent.is_some_and(|agent| agent.fork) {
+            // Boxed, so that the rare fork does not enlarge every spawn.
+            if let Some(plan) = Box::pin(self.plan_fork(task)).await? {
+                return Ok(plan);
+            } else if task.fork {
+                return Err(Code::InvalidRequest
+                    .with("there is no conversation to fork: the session's main agent has none"));
+            }
+        }
+        self.plan_first(None, None, task).await
+    }
+
+    async fn plan_fork(&self, task: &mut Task) -> Result<Option<Plan>> {
+        let Some((fork, parent)) = self.fork_point().await? else {
+            return Ok(None);
+        };
+        let (named_model, is_like_parent) = (task.model.is_some(), fork::take_after(task, &parent));
+        let main = (is_like_parent && task.agent == "main").then(config::main_agent);
+        let mut plan = self.plan_first(main.as_ref(), None, task).await?;
+        if is_like_parent {
+            let setup = Arc::make_mut(&mut plan.setup);
+            setup.has_default_model = parent.has_default_model && !named_model;
+            // Its history tells of its parent's files, which a new worktree would lack.
+            setup.worktree &= self.tool_caller.is_none();
+        }
+        let transcript = fork.transcript.clone();
+        plan.begin_with(fork);
+        if plan.system.is_none() {
+            plan.notes
+                .extend(self.changed_agents(&plan.setup, &transcript).await);
+        }
+        Ok(Some(plan))
     }
 
     /// Plans a first generation of `agent`, or of the one that the task names.
@@ -132,6 +171,7 @@ impl Client {
                 system: Some(system),
                 notes: Vec::new(),
                 past: None,
+                fork: None,
             })
         };
         let env = &self.port.env;
@@ -275,6 +315,7 @@ impl Client {
             prompt,
             system: None,
             past: Some(past_work(&record, transcript)),
+            fork: None,
         })
     }
 

@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use super::calls::{Client, reply_of};
-use crate::{
-    environment::Clock,
-    protocol::{
-        Report, Result, SubagentId, WaitFor,
-        session::{Command, Join, Patience, Reply, Seen, Waited},
-    },
+use crate::protocol::{
+    Report, Result, SubagentId, WaitFor, millis,
+    session::{Command, Join, Patience, Reply, Seen, Waited},
 };
 
 impl Client {
@@ -27,7 +24,7 @@ impl Client {
         limit: Option<Duration>,
     ) -> Result<Waited> {
         let patience = Patience {
-            limit_ms: limit.map(Clock::millis),
+            limit_ms: limit.map(millis::of),
             ends_at_steer: true,
         };
         let joined = self

@@ -7,7 +7,10 @@ use serde::Serialize;
 use tokio::sync::OnceCell;
 
 use super::feed::Feed;
-use crate::{environment::Directories, protocol::SubagentId};
+use crate::{
+    environment::Directories,
+    protocol::{SubagentId, Transcript},
+};
 
 /// Its worker writes it, and callers read it without a message to any actor.
 #[derive(Default)]
@@ -16,6 +19,8 @@ pub struct LiveView {
     /// When the model last sent anything.
     pub heard_at: AtomicU64,
     pub deltas: Feed<Delta>,
+    /// Its history, while it runs calls that may make a fork.
+    pub transcript: Mutex<Option<Arc<Transcript>>>,
     /// Where it works, once that is set up.
     pub directories: OnceCell<Directories>,
 }

@@ -6,6 +6,7 @@
 mod begin;
 mod calls;
 mod feed;
+mod fork;
 mod join;
 mod live;
 mod output;

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, OnceLock,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -18,9 +18,9 @@ use super::{
     live::{Delta, LiveView},
 };
 use crate::{
-    environment::{Approval, Approvals, Clock, Environment},
+    environment::{Approval, Approvals, Environment},
     protocol::{
-        Caller, Code, Error, Event, Result, SubagentId,
+        Caller, Code, Error, Event, History, Result, SubagentId, Transcript, millis,
         ports::ToSession,
         session::{self, Call, CallId, Command, Directive, Input, Progress, Reply, RunKey},
     },
@@ -39,6 +39,8 @@ pub struct SessionPort {
     pub live_views: DashMap<SubagentId, Arc<LiveView>>,
     /// Set as the session closes in good order, to whether its last changes were committed.
     pub last_commit: OnceLock<Result<()>>,
+    /// The main agent's history as it was last read for a fork, for as long as one of those is active.
+    pub(super) last_forked: tokio::sync::Mutex<(History, Weak<Transcript>)>,
     actor: ActorRef<ToSession>,
     calls: AtomicU64,
     is_closing: AtomicBool,
@@ -81,6 +83,7 @@ impl SessionPort {
             deltas: Feed::default(),
             live_views: DashMap::with_shard_amount(4),
             last_commit: OnceLock::new(),
+            last_forked: Default::default(),
             actor,
             calls: AtomicU64::new(0),
             is_closing: AtomicBool::new(false),
@@ -161,7 +164,7 @@ impl SessionPort {
     /// Begins to close it, if `drain` is given after the turns in progress or that long.
     pub fn close(&self, drain: Option<Duration>) {
         self.is_closing.store(true, Relaxed);
-        let drain_ms = drain.map(Clock::millis);
+        let drain_ms = drain.map(millis::of);
         self.send(ToSession::Input(Input::Close { drain_ms }));
     }
 

@@ -13,7 +13,10 @@ use super::{
     spelling::fold,
     tool_list,
 };
-use crate::protocol::{Agent, DELEGATION_TOOLS, READ_ONLY_TOOLS, Thinking, names_tool, text::head};
+use crate::protocol::{
+    Agent, DELEGATION_TOOLS, OnChildFailure, READ_ONLY_TOOLS, Strategy, Thinking, names_tool,
+    text::head,
+};
 
 const MAX_NAME_BYTES: usize = 128;
 
@@ -90,6 +93,12 @@ fn parse(
         Some("worktree") => true,
         Some(_) => return Err("`isolation` must be `worktree` or `none`".into()),
     };
+    // Other programs put prose and lists of files under this key.
+    let is_fork = |field: &Field| {
+        field.key == Key::Context && field.word().is_some_and(|it| fold(&it) == "fork")
+    };
+    agent.fork = document.fields.iter().any(is_fork);
+    agent.strategy = strategy(document, remarks)?;
     if let Some(field) = document.get(Key::Output)? {
         agent.output = schema(field, remarks)?;
     }
@@ -110,6 +119,32 @@ fn parse(
         agent.tools = kept.map(Into::into).collect();
     }
     Ok(agent)
+}
+
+fn strategy(document: &Document, remarks: &mut Vec<String>) -> Result<Strategy, String> {
+    let word = |key| Ok::<_, String>(document.get(key)?.and_then(Field::word));
+    let restart = document
+        .get(Key::Restart)?
+        .filter(|field| field.word().is_some());
+    let milliseconds = |word: String| {
+        let number = word.parse().ok().filter(|ms| *ms > 0);
+        number.ok_or("`deadlineMs` must be a whole number of milliseconds above 0")
+    };
+    Ok(Strategy {
+        restart: restart.and_then(|field| {
+            let unreadable = "`restart` is not {maxRestarts, windowMs, backoffMs}, and is ignored";
+            field
+                .yaml()
+                .inspect_err(|_| remarks.push(unreadable.into()))
+                .ok()
+        }),
+        on_child_failure: match word(Key::OnChildFailure)?.map(|it| fold(&it)).as_deref() {
+            None | Some("continue") => OnChildFailure::Continue,
+            Some("cancel") => OnChildFailure::Cancel,
+            Some(_) => return Err("`onChildFailure` must be `continue` or `cancel`".into()),
+        },
+        deadline_ms: word(Key::Deadline)?.map(milliseconds).transpose()?,
+    })
 }
 
 fn check_shape(document: &Document) -> Result<(), String> {

@@ -24,6 +24,10 @@ pub(super) enum Key {
     Agents,
     Output,
     Isolation,
+    Context,
+    Restart,
+    OnChildFailure,
+    Deadline,
     /// Another program's key that can make an agent read-only.
     Mode,
     /// Another program's key that is common enough to end a description.
@@ -45,6 +49,8 @@ impl Key {
             "thinking" => Self::Thinking,
             "skills" => Self::Skills,
             "output" => Self::Output,
+            "context" => Self::Context,
+            "restart" => Self::Restart,
             "permissionmode" | "readonly" => Self::Mode,
             "color" | "effort" | "hooks" | "maxturns" | "mcpservers" | "memory" => Self::Foreign,
             // Overlooking one of these would widen access, so near misses count.
@@ -52,6 +58,8 @@ impl Key {
             name if is_near(name, "disallowedtools") => Self::DisallowedTools,
             name if is_near(name, "agents") => Self::Agents,
             name if is_near(name, "isolation") => Self::Isolation,
+            name if is_near(name, "onchildfailure") => Self::OnChildFailure,
+            name if is_near(name, "deadlinems") => Self::Deadline,
             _ if written.contains(' ') => Self::Unknown,
             name if about_tools && DENYING.iter().any(|start| name.starts_with(start)) => {
                 Self::DisallowedTools
@@ -201,6 +209,8 @@ impl<'a> Field<'a> {
         match self.key {
             Key::Unknown => false,
             Key::Tools | Key::DisallowedTools => true,
+            Key::Context => fold(self.first) == "fork",
+            Key::Restart => self.is_open() || self.first.trim_start().starts_with('{'),
             Key::Agents => fold(self.written) != "agent",
             _ => self.written.starts_with(char::is_lowercase),
         }

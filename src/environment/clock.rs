@@ -41,12 +41,4 @@ impl Clock {
         const THIRTY_YEARS: Duration = Duration::from_secs(30 * 365 * 24 * 60 * 60);
         from + wait.min(THIRTY_YEARS)
     }
-
-    /// A wait in whole milliseconds, and no shorter than it was.
-    pub fn millis(wait: Duration) -> u64 {
-        wait.as_nanos()
-            .div_ceil(1_000_000)
-            .try_into()
-            .unwrap_or(u64::MAX)
-    }
 }

@@ -57,7 +57,8 @@ impl Planner<'_> {
         allowed.is_none_or(|allowed| allowed.iter().any(|other| other == name))
     }
 
-    pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
+    /// The agent that `task` names, if the parent may spawn that.
+    pub fn find(&self, task: &Task) -> Option<Arc<Agent>> {
         let name = task.agent.as_str();
         let defined = || {
             self.env
@@ -71,17 +72,29 @@ impl Planner<'_> {
         } else {
             defined().cloned()
         };
-        agent.filter(|_| self.may_spawn(name)).ok_or_else(|| {
+        agent.filter(|_| self.may_spawn(name))
+    }
+
+    pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
+        self.find(task).ok_or_else(|| {
             let usable = catalogue::names(&self.agents());
-            let name = text::head(name, 80);
+            let name = text::head(&task.agent, 80);
             Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
         })
     }
 
     /// The setup of a first generation, and its system prompt.
     pub fn first(&self, agent: &Agent, task: &Task) -> Result<(Arc<Setup>, Arc<str>)> {
-        if task.timeout_ms == Some(0) || task.max_turns == Some(0) {
-            return Err(Code::InvalidRequest.with("a task's time and turns must be above 0"));
+        let mut strategy = agent.strategy;
+        strategy.deadline_ms = strategy
+            .deadline_ms
+            .into_iter()
+            .chain(task.deadline_ms)
+            .min();
+        if [task.timeout_ms, strategy.deadline_ms].contains(&Some(0)) || task.max_turns == Some(0) {
+            return Err(
+                Code::InvalidRequest.with("a task's time, deadline and turns must be above 0")
+            );
         } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
             return Err(Code::InvalidRequest.with("a task's directory must be UTF-8"));
         }
@@ -129,6 +142,7 @@ impl Planner<'_> {
             output: task.output.as_ref().or(agent.output.as_ref()).cloned(),
             output_type: task.output_type.map(|it| it.name.into()),
             worktree: agent.worktree,
+            strategy,
             has_default_model,
             needs_main_agent: is_under_main && parent.is_some_and(Setup::has_own_folder),
             ..Setup::default()

@@ -12,8 +12,8 @@ use super::{clock::Clock, directories::Directories, options::Options};
 use crate::{
     models::{Cooldowns, Models},
     protocol::{
-        BUILT_IN_TOOLS, Bounds, Code, Folders, Limits, OutputType, Result, SessionId, names_tool,
-        session::Settings,
+        BUILT_IN_TOOLS, Bounds, Code, Folders, Limits, OutputType, Result, SessionId, millis,
+        names_tool, session::Settings,
     },
     store::{Disk, Store},
     tools::{SecretSource, Values},
@@ -125,8 +125,9 @@ impl Environment {
                 .map(Into::into),
             cwd: as_stored(&directories.cwd),
             restart: options.restart,
-            key_lifetime_ms: Clock::millis(options.key_lifetime.unwrap_or(DEFAULT_KEY_LIFETIME)),
+            key_lifetime_ms: millis::of(options.key_lifetime.unwrap_or(DEFAULT_KEY_LIFETIME)),
             run_folders: self.store.folder().map(Into::into),
+            shares_runs: self.store.is_durable(),
             max_history_bytes: self.store.max_history_bytes(),
         }
     }

@@ -1,8 +1,10 @@
 //! Agent definitions.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::Thinking;
+use super::{OnChildFailure, RestartPolicy, Strategy, Thinking, millis};
 
 /// The tool that starts one child and waits for its answer.
 pub const DELEGATE_TOOL: &str = "delegate";
@@ -55,6 +57,12 @@ pub struct Agent {
     /// Whether each subagent works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,
+    /// Whether each subagent starts from its parent's conversation, where there is one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fork: bool,
+    /// How its subagents are supervised.
+    #[serde(flatten)]
+    pub strategy: Strategy,
 }
 
 /// Where an [`Agent`] was defined.
@@ -88,6 +96,8 @@ impl Agent {
             agents: None,
             output: None,
             worktree: false,
+            fork: false,
+            strategy: Strategy::default(),
         }
     }
 
@@ -136,6 +146,31 @@ impl Agent {
     /// Gives each subagent a git worktree and branch of its own.
     pub fn worktree(mut self) -> Self {
         self.worktree = true;
+        self
+    }
+
+    /// Makes each subagent a [fork](crate::Task::fork), unless its parent has no conversation.
+    pub fn fork(mut self) -> Self {
+        self.fork = true;
+        self
+    }
+
+    /// Sets how often its subagents may crash and go on, in place of the session's policy.
+    pub fn restart(mut self, policy: RestartPolicy) -> Self {
+        self.strategy.restart = Some(policy);
+        self
+    }
+
+    /// Sets what becomes of a subagent's other children when one of them fails.
+    pub fn on_child_failure(mut self, then: OnChildFailure) -> Self {
+        self.strategy.on_child_failure = then;
+        self
+    }
+
+    /// Stops a subagent this long after its prompt, however much of that it has spent queued,
+    /// waiting or interrupted.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.strategy.deadline_ms = Some(millis::of(deadline));
         self
     }
 }

@@ -4,7 +4,9 @@ use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Awaited, Bounds, Event, EventKind, Keyed, SubagentId, Timestamp, Usage, Wait};
+use super::{
+    Awaited, Bounds, Event, EventKind, History, Keyed, SubagentId, Timestamp, Usage, Wait,
+};
 
 /// One entry of a session's journal: an [`Event`], with whatever else a replay needs.
 ///
@@ -47,6 +49,9 @@ pub(crate) struct Terms {
     /// The bounds of continued work, and of all that it starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ceiling: Option<Arc<Bounds>>,
+    /// For a fork: its parent's history, which its own begins with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<History>,
 }
 
 /// The tokens and dollars of a request's prompt, as guessed from its length.
@@ -88,6 +93,7 @@ impl Fact {
             keyed: None,
             bounds: None,
             ceiling: None,
+            inherited: None,
         };
         match &self.detail {
             Some(Detail::Terms(terms)) => terms,

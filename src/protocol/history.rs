@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::RunId;
 
 /// The runs whose entries make up a conversation: a checkpoint, and then the logs of any runs that
-/// were cut off after it.
+/// were cut off after it. That of a fork begins with its parent's, as far as it had got.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -23,6 +23,9 @@ pub(crate) struct Log {
     /// Set for a run of format 1, whose log counts only up to the line that names a later event.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub upto: Option<u64>,
+    /// Set if a fork was made from the run when it had this many entries.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entries: Option<usize>,
 }
 
 impl History {
@@ -32,9 +35,14 @@ impl History {
         self.checkpoint.as_ref()
     }
 
-    /// The runs after the checkpoint, oldest first. Each stands for its own entries alone.
-    pub fn logs(&self) -> impl Iterator<Item = &RunId> {
-        self.logs.iter().map(|log| &log.run)
+    /// The checkpoint and then the runs after it, each with the most entries of its log that count.
+    /// That is `usize::MAX`, except for a run from which a fork was made.
+    pub fn parts(&self) -> impl Iterator<Item = (&RunId, usize)> {
+        let logs = (self.logs.iter()).map(|log| (&log.run, log.entries.unwrap_or(usize::MAX)));
+        self.checkpoint
+            .iter()
+            .map(|run| (run, usize::MAX))
+            .chain(logs)
     }
 
     pub(crate) fn at(checkpoint: RunId) -> Self {
@@ -46,18 +54,24 @@ impl History {
 
     /// Adds what `run` has logged, unless that is there already.
     pub(crate) fn push_log(&mut self, run: &RunId) {
-        if self.logs().last() != Some(run) {
-            let run = run.clone();
-            self.logs.push(Log { run, upto: None });
+        if self.logs.last().is_none_or(|log| log.run != *run) {
+            self.push_part(run, None);
         }
+    }
+
+    pub(crate) fn push_part(&mut self, run: &RunId, entries: Option<usize>) {
+        self.logs.push(Log {
+            run: run.clone(),
+            upto: None,
+            entries,
+        });
     }
 
     pub(crate) fn exists(&self) -> bool {
         self.runs().next().is_some()
     }
 
-    /// The checkpoint, and then the logs.
-    pub fn runs(&self) -> impl Iterator<Item = &RunId> {
-        self.checkpoint.iter().chain(self.logs())
+    pub(crate) fn runs(&self) -> impl Iterator<Item = &RunId> {
+        self.parts().map(|(run, _)| run)
     }
 }

@@ -1,6 +1,6 @@
 //! The words of a generation's life.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -57,7 +57,9 @@ pub enum Reason {
     Requested,
     /// Cancelled: an ancestor ended early.
     ParentEnded,
-    /// Stopped: its working time ran out.
+    /// Cancelled: a sibling failed, and its parent [wants all or none](crate::OnChildFailure::Cancel).
+    SiblingFailed,
+    /// Stopped: its working time ran out, or its deadline passed.
     Deadline,
     /// Stopped: it needed one turn more than it had.
     MaxTurns,
@@ -77,7 +79,7 @@ impl Reason {
             ModelError | OutputLimit | EmptyReply | Crashed | Startup | Archive | InvalidOutput => {
                 Status::Failed
             }
-            Requested | ParentEnded => Status::Cancelled,
+            Requested | ParentEnded | SiblingFailed => Status::Cancelled,
             Deadline | MaxTurns | Budget | Shutdown | Interrupted => Status::Stopped,
         }
     }
@@ -115,6 +117,11 @@ impl Outcome {
     /// Whether it stands for good. Work that was cut off, or whose archive failed, may yet go on.
     pub(crate) fn is_final(&self) -> bool {
         !(self.reason).is_some_and(|reason| reason.can_continue() || reason == Reason::Archive)
+    }
+
+    /// Whether it failed or reached a limit, for good.
+    pub(crate) fn is_failure(&self) -> bool {
+        self.is_final() && matches!(self.status, Status::Failed | Status::Stopped)
     }
 
     pub(crate) const COMPLETED: Self = Self {
@@ -205,25 +212,4 @@ pub enum NoticeKind {
     Finished,
     /// The user began the generation.
     Activity,
-}
-
-/// How often a generation may crash and go on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RestartPolicy {
-    /// Restarts allowed within `window`. One more crash fails the generation. Default: 3.
-    pub max_restarts: usize,
-    /// Default: 60 seconds.
-    pub window: Duration,
-    /// The pause before the first restart, doubled for each further one. Default: 100 ms.
-    pub backoff: Duration,
-}
-
-impl Default for RestartPolicy {
-    fn default() -> Self {
-        Self {
-            max_restarts: 3,
-            window: Duration::from_secs(60),
-            backoff: Duration::from_millis(100),
-        }
-    }
 }

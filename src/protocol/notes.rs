@@ -9,6 +9,8 @@ const ROSTER_LINES: usize = 20;
 const ROSTER_IDS: usize = 200;
 
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
+pub const FORKED: &str = "You are a fork: a subagent that starts from the conversation above, which goes \
+    on without you. Its subagents are not yours. Do only the task in this message, and answer with the result.";
 pub const GO_ON: &str = "Go on.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
     make it complete.";

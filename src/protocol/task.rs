@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Code, Result, SUBAGENT_TOOL, Thinking, strings, text};
+use super::{Code, Result, SUBAGENT_TOOL, Strategy, Thinking, is_zero, millis, strings, text};
 
 /// The most bytes in one prompt or steering message.
 const MAX_PROMPT_BYTES: usize = 1 << 20;
@@ -34,6 +34,8 @@ pub struct Task {
     pub(crate) skills: Option<Vec<String>>,
     pub(crate) timeout_ms: Option<u64>,
     pub(crate) max_turns: Option<u32>,
+    pub(crate) deadline_ms: Option<u64>,
+    pub(crate) fork: bool,
     pub(crate) key: Option<String>,
     pub(crate) output: Option<serde_json::Value>,
     pub(crate) output_type: Option<OutputType>,
@@ -73,7 +75,8 @@ impl PartialEq for OutputType {
 }
 
 impl Task {
-    /// A task for the agent of this name. The subagent sees `prompt` and nothing of its parent.
+    /// A task for the agent of this name. The subagent sees `prompt`, and unless it is a [fork](Self::fork),
+    /// nothing of its parent.
     pub fn new(agent: impl Into<String>, prompt: impl Into<String>) -> Self {
         Self {
             agent: agent.into(),
@@ -97,7 +100,10 @@ impl Task {
     /// in which it is made must not change.
     pub(crate) fn fingerprint(&self) -> u64 {
         let cwd = self.cwd.as_deref().map(Path::to_string_lossy);
-        let asked = serde_json::json!([self.agent, self.prompt.trim(), cwd]);
+        let asked = match self.fork {
+            false => serde_json::json!([self.agent, self.prompt.trim(), cwd]),
+            true => serde_json::json!([self.agent, self.prompt.trim(), cwd, "fork"]),
+        };
         // JSON numbers hold 53 bits in many languages, through which snapshots pass.
         xxhash_rust::xxh3::xxh3_64(asked.to_string().as_bytes()) >> 11
     }
@@ -143,7 +149,22 @@ impl Task {
 
     /// Lowers the session's limit on working time per generation.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout_ms = Some(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        self.timeout_ms = Some(millis::of(timeout));
+        self
+    }
+
+    /// Sets a [deadline](crate::Agent::deadline) for each generation, or lowers the agent's.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.deadline_ms = Some(millis::of(deadline));
+        self
+    }
+
+    /// Starts the subagent from its parent's conversation, which for a host's task is the main agent's.
+    ///
+    /// With the parent's agent, as in `Task::main(prompt).fork()`, its requests begin as the parent's do, so
+    /// the provider's cache serves them.
+    pub fn fork(mut self) -> Self {
+        self.fork = true;
         self
     }
 
@@ -236,6 +257,9 @@ pub struct Setup {
     /// Whether it works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,
+    /// How it is supervised.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub strategy: Strategy,
     /// It works in the main agent's worktree or `cwd`, so only the main agent can give it more work.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) needs_main_agent: bool,
@@ -252,6 +276,11 @@ impl Setup {
     /// a list of its children, and is given neither.
     pub(crate) fn manages_children(&self) -> bool {
         self.has_tool(SUBAGENT_TOOL)
+    }
+
+    /// Whether the failure of one of its children cancels the others.
+    pub(crate) fn fails_together(&self) -> bool {
+        self.strategy.on_child_failure == super::OnChildFailure::Cancel
     }
 
     /// Whether it works in another folder than its parent does.

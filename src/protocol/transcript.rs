@@ -37,6 +37,10 @@ pub(crate) enum Entry {
     Answered {},
     /// A generation carries on interrupted work, and so has no prompt.
     Continued {},
+    /// A fork begins, with only this many of its parent's messages.
+    Forked {
+        messages: usize,
+    },
     /// The user message at this index can never fit the model, and gives way to its start.
     Shortened {
         index: usize,
@@ -114,6 +118,10 @@ impl Transcript {
             }
             Entry::Answered {} => self.answered = true,
             Entry::Continued {} => {}
+            Entry::Forked { messages } => {
+                self.messages.truncate(messages);
+                (self.open, self.answered) = Default::default();
+            }
             Entry::Shortened { index } => {
                 if let Some(Message::User(text)) = self.messages.get(index).map(|it| &**it) {
                     let short = Message::User(notes::shortened(text).into()).into();
@@ -124,6 +132,13 @@ impl Transcript {
             Entry::Checkpoint(whole) => *self = *whole,
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
+    }
+
+    /// The entry with which a fork begins. It leaves out a reply whose calls are open, such as the one
+    /// that makes the fork, so what stays is what the model was last sent.
+    pub(crate) fn fork(&self) -> Entry {
+        let messages = self.messages.len() - usize::from(!self.open.is_empty());
+        Entry::Forked { messages }
     }
 
     /// The index of the latest prompt.

@@ -49,7 +49,9 @@ pub trait Store: Send + Sync + 'static {
     /// # fn after(_: &RunId) -> History { History::default() }
     /// fn read(history: &History) -> Transcript {
     ///     let mut transcript = history.checkpoint().map(|run| read(&after(run))).unwrap_or_default();
-    ///     transcript.extend(history.runs().flat_map(entries));
+    ///     for (run, most) in history.parts() {
+    ///         transcript.extend(entries(run).into_iter().take(most));
+    ///     }
     ///     transcript
     /// }
     /// ```
@@ -68,7 +70,7 @@ pub trait Store: Send + Sync + 'static {
     fn delete<'a>(&'a self, session: &'a SessionId) -> StoreFuture<'a, ()>;
 
     /// Whether its runs outlive the process. If not, a snapshot carries its histories and outputs
-    /// along, in place of references to them.
+    /// along, and a fork its parent's history, in place of references to them.
     fn is_durable(&self) -> bool {
         true
     }

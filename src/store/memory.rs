@@ -108,11 +108,11 @@ fn run<'a>(sessions: &'a Sessions, id: &RunId) -> Result<&'a Run> {
 }
 
 fn history(sessions: &Sessions, history: &History) -> Result<Transcript> {
-    let runs: Vec<_> = history
-        .runs()
-        .map(|id| run(sessions, id))
-        .collect::<Result<_>>()?;
-    Ok(runs.into_iter().flat_map(|run| &run.log).cloned().collect())
+    let mut transcript = Transcript::default();
+    for (id, most) in history.parts() {
+        transcript.extend(run(sessions, id)?.log.iter().take(most).cloned());
+    }
+    Ok(transcript)
 }
 
 /// The session, unless it has had another writer since the one with this epoch.
@@ -159,7 +159,7 @@ impl Store for MemoryStore {
 
     fn has_histories(&self, histories: Vec<History>) -> StoreFuture<'_, Vec<bool>> {
         self.read(|sessions| {
-            let has = |history: &History| history.runs().all(|id| run(sessions, id).is_ok());
+            let has = |history: &History| history.parts().all(|(id, _)| run(sessions, id).is_ok());
             Ok(histories.iter().map(has).collect())
         })
     }

@@ -41,6 +41,9 @@ pub async fn check_store(store: impl Store) {
         suite.gives_back_a_session_as_it_was_left().await?;
         suite.keeps_all_that_a_killed_session_committed().await?;
         suite.builds_a_history_from_many_runs_and_branches().await?;
+        suite
+            .gives_a_fork_only_the_start_of_its_parents_log()
+            .await?;
         suite.keeps_the_report_of_a_key().await?;
         suite.gives_only_the_output_that_is_meant().await?;
         suite.commits_a_batch_once().await?;
@@ -90,7 +93,7 @@ impl Suite {
         });
         let (model, agent) = (
             ScriptedModel::new(),
-            Agent::new("any", "Draws.").tools(["draw"]),
+            Agent::new("any", "Draws.").tools(["draw", "subagent"]),
         );
         let builder = Supervisor::builder()
             .model(model.clone())
@@ -268,6 +271,36 @@ impl Suite {
             missing,
             Some(Code::NotFound),
             "a history that is missing is no empty one"
+        );
+        Ok(())
+    }
+
+    async fn gives_a_fork_only_the_start_of_its_parents_log(&self) -> Result<()> {
+        let session = self.supervisor.new_session().await?;
+        let fork =
+            json!({"agent": "self", "label": "fork", "prompt": says("forked"), "fork": true});
+        let spawn = Step::call("subagent", json!({"action": "spawn", "spawns": [fork]}));
+        let steps = [
+            Step::call("draw", json!({})),
+            spawn,
+            Step::join(),
+            Step::text("done"),
+        ];
+        session
+            .prompt(Task::new("any", script(steps)))
+            .await?
+            .join()
+            .await?;
+        session.try_close().await?;
+
+        let session = self.reopen(&session).await?;
+        let history = self
+            .history_of(&session, session.tree().await?[0].id)
+            .await?;
+        assert_eq!(
+            history.len(),
+            5,
+            "a fork has three messages of its parent's, and two of its own"
         );
         Ok(())
     }

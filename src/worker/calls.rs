@@ -89,6 +89,9 @@ impl Toolset {
             numbered.map(|(number, (_, call, state))| self.prepare(&run, number, call, state)),
         );
         conversation.next_call += next.len() as u32;
+        let may_fork = (next.iter())
+            .any(|call| matches!(call.effect, CallEffect::Manages | CallEffect::Waits));
+        *run.live_view.transcript.lock() = may_fork.then(|| conversation.transcript.clone().into());
         let (mut tasks, mut running, mut held_back) = (JoinSet::new(), Running::default(), 0);
         loop {
             let mut ready = Vec::new();
@@ -125,6 +128,7 @@ impl Toolset {
                 }
             }
         }
+        run.live_view.transcript.lock().take();
         self.environment.end_reply();
         Ok(())
     }

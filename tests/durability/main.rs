@@ -5,6 +5,7 @@ mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod files;
+mod forks;
 mod format;
 mod full_disk;
 mod kills;

@@ -282,6 +282,47 @@ async fn a_tool_that_blocks_its_thread_is_reported_and_its_result_thrown_away() 
     drop(release);
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn a_dead_session_is_free_only_once_its_tools_have_left_their_threads() {
+    let ((release, released), (started, mut has_started)) = (
+        mpsc::channel::<()>(),
+        tokio::sync::mpsc::unbounded_channel(),
+    );
+    let (released, left) = (
+        Arc::new(Mutex::new(released)),
+        Arc::new(AtomicUsize::new(0)),
+    );
+    let counted = left.clone();
+    let slow = tool_fn("slow", "Blocks.", move |_, (): ()| {
+        let (released, started, counted) = (released.clone(), started.clone(), counted.clone());
+        async move {
+            started.send(())?;
+            let _ = released.lock().unwrap().recv();
+            Ok(counted.fetch_add(1, SeqCst))
+        }
+    });
+    let (supervisor, session) = open(builder(&ScriptedModel::new()).tool(slow)).await;
+    session.spawn(task([call("slow")])).await.unwrap();
+    has_started.recv().await;
+
+    let free = async {
+        testkit::kill_session(&session).await;
+        left.load(SeqCst)
+    };
+    // Another session's whole life goes by before the tool is let go.
+    let late = async {
+        supervisor
+            .new_session()
+            .await
+            .unwrap()
+            .run(task([]))
+            .await
+            .unwrap();
+        drop(release);
+    };
+    assert_eq!(tokio::join!(free, late).0, 1);
+}
+
 #[tokio::test]
 async fn cancel_returns_only_when_a_command_that_ignores_signals_and_floods_is_gone() {
     let workspace = tempfile::tempdir().unwrap();

@@ -247,3 +247,40 @@ async fn spawn_times(session: &Session, goes_on: impl Fn(usize) -> bool) -> Resu
     }
     Ok(times)
 }
+
+/// `n` forks of a main agent whose history has 400 KB.
+pub async fn forks(n: usize) -> Result<Figures> {
+    let (storage, supervisor) = start().await?;
+    let session = supervisor.session("forks").await?;
+    for _ in 0..20 {
+        completed(
+            session
+                .prompt(Task::new("any", "say 20000"))
+                .await?
+                .join()
+                .await?,
+        )?;
+    }
+    session.close().await;
+    let (session, before) = (
+        supervisor.session("forks").await?,
+        bytes_in(storage.path())?,
+    );
+    let fork = |_| async { completed(session.run(Task::main("say 100").fork()).await?).map(drop) };
+    let (ms, ()) = timed(many(n, fork)).await?;
+    supervisor.shutdown().await;
+    let added = bytes_in(storage.path())? - before;
+    Ok(vec![
+        ("each fork, ms", ms / n as f64),
+        ("disk for each, KB", added as f64 / 1024.0 / n as f64),
+    ])
+}
+
+fn bytes_in(path: &std::path::Path) -> Result<u64> {
+    match path.is_dir() {
+        true => fs::read_dir(path)?
+            .map(|entry| bytes_in(&entry?.path()))
+            .sum(),
+        false => Ok(path.metadata()?.len()),
+    }
+}

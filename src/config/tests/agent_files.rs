@@ -349,3 +349,39 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_file_gives_a_strategy_and_makes_forks() {
+    let agent = clean(
+        "description: d\ncontext: Fork\non-child-failure: cancel\ndeadlineMs: 90000\nrestart:\n  maxRestarts: 1\n  backoffMs: 5",
+    );
+    assert!(agent.fork);
+    let restart = json!({"maxRestarts": 1, "windowMs": 60_000, "backoffMs": 5});
+    assert_eq!(
+        json!(agent.strategy),
+        json!({"restart": restart, "onChildFailure": "cancel", "deadlineMs": 90_000})
+    );
+
+    for (line, problem) in [
+        ("deadlineMs: 5m", "whole number"),
+        ("deadlineMs: 0", "above 0"),
+        ("onChildFailure: stop", "`continue` or `cancel`"),
+    ] {
+        let (agent, problems) = read(&format!("description: d\n{line}"));
+        assert!(agent.is_none() && problems.contains(problem), "{problems}");
+    }
+    let (agent, problems) = read("description: d\nrestart: always");
+    assert!(agent.unwrap().strategy.restart.is_none() && problems.contains("`restart`"));
+}
+
+#[test]
+fn the_word_context_in_a_description_or_with_another_value_makes_no_fork() {
+    let agent = clean(
+        "description: Use it\nfor example when\ncontext: the user has a bug\nrestart: it helps\nuser: help\ntools: read",
+    );
+    assert!(
+        !agent.fork && agent.description.ends_with("user: help"),
+        "{agent:?}"
+    );
+    assert!(!clean("context:\n  - notes.md\ndescription: d").fork);
+}

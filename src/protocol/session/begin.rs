@@ -12,8 +12,8 @@ use super::{
     timers::Timer,
 };
 use crate::protocol::{
-    Access, Awaited, Caller, Code, Entry, Error, Followup, Keyed, KnownKey, NewSubagent, Outcome,
-    Place, Record, Result, Status, SubagentId, Transcript, Wait, WaitFor, notes,
+    Access, Awaited, Caller, Code, Entry, Error, Followup, History, Keyed, KnownKey, NewSubagent,
+    Outcome, Place, Record, Result, Status, SubagentId, Transcript, Wait, WaitFor, notes,
 };
 
 impl Machine {
@@ -21,11 +21,18 @@ impl Machine {
         if let Some(known) = self.look_up_key(spawn.keyed.as_ref())? {
             return Ok(known);
         }
-        let spawned = self.accept(caller, spawn.work?, |machine, first| {
+        let work = spawn.work?;
+        let shared = work.fork.as_ref().filter(|_| self.settings.shares_runs);
+        let inherited = shared.map(|fork| History {
+            branched: false,
+            ..fork.history.clone()
+        });
+        let spawned = self.accept(caller, work, |machine, first| {
             let new = NewSubagent {
                 label: &spawn.label,
                 max_records: spawn.max_records.unwrap_or(usize::MAX),
                 awaited: spawn.join.map(|join| join.awaited),
+                inherited,
                 first: Followup {
                     keyed: spawn.keyed,
                     ..first
@@ -132,7 +139,10 @@ impl Machine {
     /// Sets up a generation that has just been accepted. `before` is its record as it was.
     fn launch(&mut self, id: SubagentId, work: Plan, before: Option<Arc<Record>>) {
         let record = self.record(id).clone();
-        let mut transcript = work.past.map(|past| past.transcript).unwrap_or_default();
+        let inherited = work.fork.map(|fork| fork.transcript);
+        let past = work.past.map(|past| past.transcript);
+        let mut transcript = past.or(inherited.as_deref().cloned()).unwrap_or_default();
+        let forked = inherited.is_some().then(|| transcript.fork());
         let active = Active {
             phase: WorkPhase::Ready,
             parked: Vec::new(),
@@ -142,8 +152,14 @@ impl Machine {
                 .unwrap_or_else(|| notes::CONTINUE.into()),
             output: None,
             after: record.history.clone(),
+            entries: 0,
             history_bytes: transcript.bytes(),
-            earlier_runs: before.iter().flat_map(|it| it.runs()).cloned().collect(),
+            _inherited: inherited,
+            earlier_runs: before
+                .iter()
+                .flat_map(|it| it.own_runs())
+                .cloned()
+                .collect(),
             is_asking: false,
             turns_begun: 0,
             next_call: 0,
@@ -173,8 +189,8 @@ impl Machine {
             }
             None => Entry::Continued {},
         };
-        let copy = self.copy_if_foreign(&record, &transcript);
-        for entry in [copy, work.system.map(Entry::System), Some(opening)]
+        let copy = self.copy_unless_shared(&record, &transcript);
+        for entry in [copy, forked, work.system.map(Entry::System), Some(opening)]
             .into_iter()
             .flatten()
         {
@@ -205,13 +221,14 @@ impl Machine {
     }
 
     /// A history that was restored from another session is copied once, so that deleting that
-    /// session costs this one nothing that it has built on.
-    fn copy_if_foreign(&self, record: &Record, transcript: &Transcript) -> Option<Entry> {
+    /// session costs this one nothing that it has built on. So is a fork's that its record does not refer to.
+    fn copy_unless_shared(&self, record: &Record, transcript: &Transcript) -> Option<Entry> {
         let is_foreign = record
             .history
             .runs()
             .any(|run| run.session != self.settings.session);
-        is_foreign.then(|| Entry::Checkpoint(transcript.clone().into()))
+        let is_unshared = !record.history.exists() && !transcript.messages().is_empty();
+        (is_foreign || is_unshared).then(|| Entry::Checkpoint(transcript.clone().into()))
     }
 
     /// The main agent gets none: its files are the user's, and belong in the workspace.
@@ -249,6 +266,26 @@ impl Machine {
             self.refuse_queued(
                 ends,
                 "not started: a message for you came while it waited for a place",
+            );
+        }
+    }
+
+    /// The end of `id` has been decided. If that cancels its siblings, those that wait for a place never start.
+    pub(super) fn refuse_queued_siblings(&mut self, id: SubagentId) {
+        let record = self.record(id);
+        let parent = record.parent;
+        if record
+            .latest
+            .outcome
+            .as_ref()
+            .is_some_and(Outcome::is_failure)
+            && self.tree.all_or_none_parent(id).is_some()
+        {
+            let is_sibling =
+                |it: &QueuedSpawn| it.caller.id == parent && it.caller.generation.is_some();
+            self.refuse_queued(
+                is_sibling,
+                &format!("not started: its sibling {id} did not complete"),
             );
         }
     }

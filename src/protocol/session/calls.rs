@@ -79,6 +79,7 @@ impl Machine {
                 Ok(none) if none.is_empty() => self.reply(call, Ok(Reply::Precedents(none))),
                 found => self.view(call, found.map(Reply::Precedents)),
             },
+            Command::ForkPoint => self.view(call, Ok(self.fork_point(caller))),
             Command::Usage => self.view(call, Ok(Reply::Usage(self.tree.usage()))),
 
             Command::Restore(snapshot) => {
@@ -136,6 +137,21 @@ impl Machine {
 
     fn look(&self, caller: Caller, id: SubagentId) -> Result<Seen> {
         Ok(self.seen(self.tree.find(caller, id, Access::Look)?))
+    }
+
+    fn fork_point(&self, caller: Caller) -> Reply {
+        let point = self.tree.get(caller.id).map(|record| {
+            let history = self.active.get(&caller.id).map_or_else(
+                || record.history.clone(),
+                |active| {
+                    let mut history = active.after.clone();
+                    history.push_part(&record.latest.run, Some(active.entries));
+                    history
+                },
+            );
+            Box::new((history, record.setup.clone()))
+        });
+        Reply::ForkPoint(point.filter(|point| point.0.exists()))
     }
 
     fn list(&self, caller: Caller, listing: Listing) -> Reply {

@@ -45,6 +45,8 @@ pub enum Command {
     List(Listing),
     /// Asks for the records that new work would go on from.
     Precedents(Precedents),
+    /// Asks for the conversation of the caller, or for one outside the tree of the main agent, as it is now.
+    ForkPoint,
     Usage,
     /// No run is released until this call is confirmed, so that its caller can read them.
     Snapshot,
@@ -82,6 +84,14 @@ pub struct Plan {
     /// What the runtime has to tell the model as it begins.
     pub notes: Vec<String>,
     pub past: Option<PastWork>,
+    pub fork: Option<Fork>,
+}
+
+/// The conversation that a fork begins with: where the store has it, and its messages.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fork {
+    pub history: History,
+    pub transcript: Arc<Transcript>,
 }
 
 /// The conversation that a generation goes on from.
@@ -174,6 +184,8 @@ pub enum Reply {
     Notices(Vec<Notice>),
     Inspected(Box<Inspected>),
     Precedents(Vec<Precedent>),
+    /// The history and the setup, unless there is no conversation.
+    ForkPoint(Option<Box<(History, Arc<Setup>)>>),
     Usage(Usage),
     Snapshot(Box<Snapshot>),
 }

@@ -21,6 +21,7 @@ impl Machine {
     pub(super) fn begin_stop(&mut self, id: SubagentId) {
         let (deadline, step) = (self.now + GRACE.as_millis() as u64, StopStep::Asked);
         self.effects.push_back(Effect::Stop(id, deadline));
+        self.refuse_queued_siblings(id);
         self.interrupt_worker(id, WorkPhase::Stopping { deadline, step });
         self.timers.set(Timer::Deadline(id), None);
         self.timers.set(Timer::Notices(id), None);
@@ -90,17 +91,18 @@ impl Machine {
                 format!("; a tool or model was still blocked after {GRACE:?}, and was abandoned");
             outcome.failure = outcome.failure.map(|failure| failure + &note);
         }
-        let saved = if outcome.reason == Some(Reason::Startup) && latest.turns == 0 {
-            Saved::Unchanged
-        } else if self
-            .settings
-            .max_history_bytes
-            .is_some_and(|most| active.history_bytes > most)
-        {
-            Saved::Lost
-        } else {
-            Saved::Checkpoint
-        };
+        let saved =
+            if outcome.reason == Some(Reason::Startup) && latest.turns + latest.tool_calls == 0 {
+                Saved::Unchanged
+            } else if self
+                .settings
+                .max_history_bytes
+                .is_some_and(|most| active.history_bytes > most)
+            {
+                Saved::Lost
+            } else {
+                Saved::Checkpoint
+            };
         self.rules().finish(id, outcome.clone(), saved);
         self.effects.push_back(Effect::Retire(id, outcome));
 

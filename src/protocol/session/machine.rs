@@ -20,7 +20,8 @@ use super::{
 };
 use crate::protocol::{
     Bound, Bounds, Caller, Code, Entry, Generation, History, KeptReport, LogEntry, PREVIEW_BYTES,
-    Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId, Timestamp, Tree, hash_key,
+    Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId, Timestamp, Transcript,
+    Tree, hash_key,
 };
 
 /// What a session is opened with. Only the limits in `bounds` change while it is open.
@@ -40,6 +41,8 @@ pub struct Settings {
     pub run_folders: Option<PathBuf>,
     /// The largest history that the store keeps.
     pub max_history_bytes: Option<usize>,
+    /// The store keeps a run for as long as a fork refers to it.
+    pub shares_runs: bool,
 }
 
 pub struct Machine {
@@ -76,7 +79,11 @@ pub(super) struct Active {
     pub output: Option<Arc<str>>,
     /// The history that comes before its own log.
     pub after: History,
+    /// How many entries its own log has.
+    pub entries: usize,
     pub history_bytes: usize,
+    /// For a fork: kept so that later forks from the same point can share its messages.
+    pub _inherited: Option<Arc<Transcript>>,
     /// The runs that its record needed before this generation.
     pub earlier_runs: Vec<RunId>,
     /// A turn has been counted and has no reply yet. After a crash it is asked again, not counted again.
@@ -185,6 +192,7 @@ impl Machine {
         if matches!(entry, Entry::Checkpoint(_)) {
             (active.after, active.history_bytes) = Default::default();
         }
+        active.entries += 1;
         active.history_bytes += entry.bytes();
         let run = &self.tree.get(id).expect("it is on record").latest.run;
         self.commits
@@ -211,7 +219,7 @@ impl Machine {
     pub(super) fn forget(&mut self, removed: &[Arc<Record>]) {
         for record in removed {
             self.keep_report(record);
-            self.release(record.runs().cloned());
+            self.release(record.own_runs().cloned());
         }
     }
 

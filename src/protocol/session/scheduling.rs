@@ -61,20 +61,35 @@ impl Machine {
             .push_back(Effect::Announce(limit, self.slots.all()));
     }
 
-    /// Ends a generation whose working time is up, or notes when it will be if its clock runs.
+    /// Ends a generation whose deadline has passed or whose working time is up, or notes when the first of those will be.
     pub(super) fn watch_deadline(&mut self, id: SubagentId) {
-        let record = self.record(id);
-        let works = record.latest.goes_on() && record.latest.effort.working_since.is_some();
-        let timeout_ms = record
-            .timeout_ms(&self.settings.bounds.limits)
-            .filter(|_| works);
-        let left = timeout_ms.map(|it| it.saturating_sub(record.latest.worked_ms(self.now)));
-        let due = left
-            .filter(|left| *left > 0)
-            .map(|left| self.now.saturating_add(left));
-        self.timers.set(Timer::Deadline(id), due);
-        if let (Some(timeout_ms), None) = (timeout_ms, due) {
-            let failure = format!("it used up its {timeout_ms} ms of working time");
+        let (record, now) = (self.record(id), self.now);
+        let (latest, timeout_ms) = (
+            &record.latest,
+            record.timeout_ms(&self.settings.bounds.limits),
+        );
+        let worked_out = timeout_ms
+            .filter(|_| latest.effort.working_since.is_some())
+            .map(|it| now.saturating_add(it.saturating_sub(latest.worked_ms(now))));
+        let due = worked_out
+            .into_iter()
+            .chain(latest.due_at)
+            .min()
+            .filter(|_| latest.goes_on());
+        let failure = due.filter(|due| *due <= now).map(|_| {
+            match (record.setup.strategy.deadline_ms, timeout_ms) {
+                (Some(ms), _) if latest.due_at == due => {
+                    format!("its deadline of {ms} ms has passed")
+                }
+                (_, ms) => format!(
+                    "it used up its {} ms of working time",
+                    ms.unwrap_or_default()
+                ),
+            }
+        });
+        self.timers
+            .set(Timer::Deadline(id), due.filter(|due| *due > now));
+        if let Some(failure) = failure {
             self.rules().end(id, Reason::Deadline.because(failure));
         }
     }

@@ -137,7 +137,10 @@ impl Machine {
         match fact.kind {
             _ if !self.active.contains_key(&id) || self.latest(id).number != generation => {}
             EventKind::Steered { .. } => self.steered(Caller::inside(id, generation)),
-            EventKind::Working | EventKind::Waiting => self.watch_deadline(id),
+            EventKind::Spawned { .. }
+            | EventKind::Resumed { .. }
+            | EventKind::Working
+            | EventKind::Waiting => self.watch_deadline(id),
             EventKind::Ending { .. } => self.begin_stop(id),
             _ => {}
         }

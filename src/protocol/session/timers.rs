@@ -7,7 +7,7 @@ use crate::protocol::{SubagentId, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
-    /// A generation's working time is up.
+    /// A generation's working time is up, or its deadline passes.
     Deadline(SubagentId),
     /// A parent that has answered has waited long enough for more notices.
     Notices(SubagentId),

@@ -72,7 +72,12 @@ impl Machine {
             }
             Progress::Fail(outcome) => self.rules().end(id, outcome),
             Progress::Crashed(cause) => {
-                let policy = self.settings.restart;
+                let policy = self
+                    .record(id)
+                    .setup
+                    .strategy
+                    .restart
+                    .unwrap_or(self.settings.restart);
                 let backoff = self.rules().crashed(id, &cause, &policy);
                 self.active(id).backoff_ms = backoff.as_millis().try_into().unwrap_or(u64::MAX);
             }

@@ -6,9 +6,9 @@ use uuid::Uuid;
 
 use super::{Record, Rules, Tree};
 use crate::protocol::{
-    Awaited, Bounds, Caller, Code, CompletionNotify, Detail, EventKind, Keyed, Limits, Notice,
-    NoticeKind, Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup, Start, SubagentId,
-    Terms, check_prompt,
+    Awaited, Bounds, Caller, Code, CompletionNotify, Detail, EventKind, History, Keyed, Limits,
+    Notice, NoticeKind, Outcome, Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup,
+    Start, SubagentId, Terms, check_prompt,
     text::{head, some_of},
 };
 
@@ -46,6 +46,7 @@ pub struct NewSubagent<'a> {
     /// A limit on records below the session's.
     pub max_records: usize,
     pub awaited: Option<Awaited>,
+    pub inherited: Option<History>,
     pub first: Followup<'a>,
 }
 
@@ -73,6 +74,7 @@ impl Followup<'_> {
         });
         let terms = Terms {
             awaited: None,
+            inherited: None,
             keyed: self.keyed,
             bounds: self.bounds,
             ceiling: self.ceiling,
@@ -210,7 +212,20 @@ impl Tree {
     pub(super) fn gets_notices(&self, caller: Caller, limits: &Limits) -> bool {
         let can_act =
             caller.generation.is_none() || self.records[&caller.id].setup.manages_children();
-        caller.party == Party::User || can_act && limits.completion_notify != CompletionNotify::None
+        caller.party == Party::User
+            || can_act && self.notify_mode(caller, limits) != CompletionNotify::None
+    }
+
+    /// When `caller` hears of ends. One that wants all or none hears of a failure at once.
+    pub(super) fn notify_mode(&self, caller: Caller, limits: &Limits) -> CompletionNotify {
+        let fails_together =
+            caller.generation.is_some() && self.records[&caller.id].setup.fails_together();
+        let has_failed =
+            |(child, _): (&Arc<Record>, _)| child.latest.end().is_some_and(Outcome::is_failure);
+        match fails_together && self.news_for(caller).any(has_failed) {
+            true => CompletionNotify::Steer,
+            false => limits.completion_notify,
+        }
     }
 
     /// What `caller` has yet to hear.
@@ -277,7 +292,7 @@ impl Rules<'_> {
             .flat_map(|id| self.remove_subtree(id))
             .collect();
         let (start, mut terms) = new.first.start(id, caller.party, payer);
-        terms.awaited = new.awaited;
+        (terms.awaited, terms.inherited) = (new.awaited, new.inherited);
         self.first_generation(caller.id, head(new.label.trim(), 120), (start, terms));
         Ok((id, removed))
     }

@@ -59,6 +59,9 @@ pub struct Generation {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
     pub last_activity_at: Timestamp,
+    /// When its [deadline](crate::Strategy::deadline_ms) passes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub due_at: Option<Timestamp>,
     /// Set from the moment that it is ending.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
@@ -155,6 +158,7 @@ impl Generation {
             started_at: None,
             finished_at: None,
             last_activity_at: fact.at,
+            due_at: (start.setup.strategy.deadline_ms).map(|it| fact.at.saturating_add(it)),
             outcome: None,
             preview: None,
             output_bytes: 0,
@@ -241,7 +245,7 @@ impl Record {
             key: key.clone(),
             keyed_task: fact.terms().keyed.as_ref().map(|keyed| keyed.task),
             setup: start.setup.clone(),
-            history: History::default(),
+            history: fact.terms().inherited.clone().unwrap_or_default(),
             is_unreadable: false,
             worktree: None,
             subtree_usage: Usage::default(),
@@ -256,6 +260,11 @@ impl Record {
     /// The runs whose files it needs: its latest output and its history.
     pub fn runs(&self) -> impl Iterator<Item = &RunId> {
         self.history.runs().chain([&self.latest.run])
+    }
+
+    /// Those of its [runs](Self::runs) that it has not inherited as a fork.
+    pub fn own_runs(&self) -> impl Iterator<Item = &RunId> {
+        self.runs().filter(|run| run.subagent == self.id)
     }
 
     /// Whether any of its generations has left a history, which may have been lost since.
@@ -423,6 +432,7 @@ impl Record {
                 ..Effort::default()
             };
             (self.latest.spent, self.latest.wait) = (last.spent, last.wait);
+            self.latest.due_at = last.due_at;
             // If whoever began the last generation has collected it, they have these back.
             if !last.receipts.contains(&last.initiated_by) {
                 self.latest.live.steers_accepted = last.steers.len() as u32;
@@ -454,8 +464,9 @@ impl Record {
         match saved {
             Saved::Checkpoint => self.history = History::at(latest.run.clone()),
             Saved::Log => self.history.push_log(&latest.run),
-            Saved::Unchanged => {}
-            Saved::Lost => self.history = History::default(),
+            Saved::Unchanged if latest.number > 1 => {}
+            // What a fork has inherited is no conversation of its own without its first entries.
+            Saved::Unchanged | Saved::Lost => self.history = History::default(),
         }
 
         let status = Some(outcome.status);

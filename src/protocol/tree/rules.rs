@@ -48,8 +48,23 @@ impl Rules<'_> {
         self.facts.push(fact);
     }
 
-    /// Decides how `id` ends and cancels everything that depends on it. The first cause wins.
+    /// Decides how `id` ends, and cancels everything that depends on it, and any siblings that must
+    /// fail with it. The first cause wins.
     pub fn end(&mut self, id: SubagentId, outcome: Outcome) {
+        let fails = outcome.is_failure() && self.tree.get(id).is_some_and(|it| it.latest.goes_on());
+        self.end_subtree(id, outcome);
+        let Some(parent) = fails.then(|| self.tree.all_or_none_parent(id)).flatten() else {
+            return;
+        };
+        for sibling in Vec::from_iter(self.tree.dependents(parent).map(|it| it.id)) {
+            self.end_subtree(
+                sibling,
+                Reason::SiblingFailed.because(format!("its sibling {id} did not complete")),
+            );
+        }
+    }
+
+    fn end_subtree(&mut self, id: SubagentId, outcome: Outcome) {
         let mut ending = vec![(id, outcome)];
         while let Some((next, outcome)) = ending.pop() {
             if !self.tree.get(next).is_some_and(|r| r.latest.goes_on()) {
@@ -99,7 +114,7 @@ impl Rules<'_> {
     /// Ends everything that is active, since the time for all of it is up.
     pub fn expire(&mut self) {
         for id in self.ids_where(|record| record.latest.goes_on()) {
-            self.end(
+            self.end_subtree(
                 id,
                 Reason::Deadline.because("the time for the whole tree ran out"),
             );
@@ -203,6 +218,17 @@ impl Tree {
             facts,
         }
         .interrupt(saved);
+    }
+
+    /// The parent of `id`, if `id` works for it and a failure of one of its children cancels the others.
+    pub fn all_or_none_parent(&self, id: SubagentId) -> Option<SubagentId> {
+        let child = self
+            .get(id)
+            .filter(|it| it.id != it.parent && it.works_for_parent())?;
+        self.get(child.parent)?
+            .setup
+            .fails_together()
+            .then_some(child.parent)
     }
 
     /// Whether the end of `id` is decided and nothing that depends on it is active.

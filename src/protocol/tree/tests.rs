@@ -191,6 +191,7 @@ impl Session {
                 };
                 let keyed = Some(keyed).filter(|it| rules.tree.keys.find(it) == Ok(None));
                 let new = NewSubagent {
+                    inherited: None,
                     label: "label",
                     max_records: usize::MAX,
                     awaited: None,

@@ -140,7 +140,7 @@ impl Rules<'_> {
         let latest = &self.tree.records[&id].latest;
         let wrap_up = is_nearly_over && !latest.live.warned;
         let (own, is_steered) = (Caller::inside(id, latest.number), !latest.steers.is_empty());
-        let eager = self.limits.completion_notify == CompletionNotify::Steer;
+        let eager = self.tree.notify_mode(own, self.limits) == CompletionNotify::Steer;
         let notices = self.take_notices(own, idle || eager);
         if is_steered || !notices.is_empty() {
             self.emit(id, EventKind::Delivered);

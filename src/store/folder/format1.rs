@@ -23,7 +23,7 @@ pub fn fence_logs(path: &Path, lines: usize, tree: &mut Tree) -> io::Result<()> 
             if !record.latest.has_ended() {
                 record.history.push_log(&record.latest.run);
             }
-            for Log { run, upto } in &mut record.history.logs {
+            for Log { run, upto, .. } in &mut record.history.logs {
                 let fence = fences.by_run.get(&run.run.to_string());
                 upto.get_or_insert(fence.copied().unwrap_or_default());
             }

@@ -220,7 +220,11 @@ impl Cleanup<'_> {
             BTreeSet::from_iter(trees.flat_map(|tree| survey::needed_runs(self.storage, &tree)));
         // The runs of a conversation are all of one age, and their names sort from the first to the latest.
         runs.sort_by_cached_key(|(_, run)| {
-            (current.contains(&run.path), run.last_used, run.path.clone())
+            (
+                current.contains(&run.path),
+                run.last_used,
+                run.path.file_name().map(ToOwned::to_owned),
+            )
         });
 
         let (mut runs, mut deleted) = (runs.into_iter().peekable(), 0);

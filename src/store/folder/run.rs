@@ -185,7 +185,7 @@ pub fn read_history(
         }
         for log in history.logs.iter().rev() {
             parts.push(
-                match locate(storage, &log.run).and_then(|it| read_log(&it, log.upto, 0)) {
+                match locate(storage, &log.run).and_then(|it| read_part(&it, log)) {
                     Err(error)
                         if error.kind() == ErrorKind::NotFound && can_spare(&history, log) =>
                     {
@@ -221,6 +221,18 @@ pub fn read_history(
         }
     }
     Ok(transcript)
+}
+
+fn read_part(folder: &Path, log: &Log) -> io::Result<Vec<Entry>> {
+    let mut entries = read_log(folder, log.upto, 0)?;
+    if log.entries > Some(entries.len()) {
+        return Err(files::corrupt(
+            &folder.join(LOG),
+            "it has lost its last lines",
+        ));
+    }
+    entries.truncate(log.entries.unwrap_or(usize::MAX));
+    Ok(entries)
 }
 
 /// The entries in the log of the run in `folder`, which is at least `least_bytes` long.

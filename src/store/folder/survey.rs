@@ -43,7 +43,7 @@ pub fn age_by_conversation(storage: &Path, tree: Option<&Tree>, runs: &mut [Foun
         pass_on(&record.latest.run.folder(storage), &record.history);
     }
     // A run's name sorts after those of the runs that it goes on from.
-    runs.sort_by(|a, b| b.path.cmp(&a.path));
+    runs.sort_by(|a, b| b.path.file_name().cmp(&a.path.file_name()));
     for later in runs.iter() {
         run::history_before(&later.path).inspect(|before| pass_on(&later.path, before));
     }

@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     ledger::Brief,
+    strategies::Strategies,
     witness::{Witness, session_of},
 };
 use crate::{Event, EventKind, Info, Message, Outcome, Place, Reason, Status, SubagentId};
@@ -38,6 +39,7 @@ struct Heard {
     active: BTreeMap<SubagentId, (u32, bool)>,
     output: BTreeMap<(SubagentId, u32), Arc<str>>,
     started_calls: BTreeSet<(SubagentId, u32, u32)>,
+    strategies: Strategies,
 }
 
 pub struct Checker {
@@ -270,6 +272,10 @@ impl Checker {
             EventKind::Ended { outcome, .. } => self.ended(id, generation, outcome),
             EventKind::Restored => self.forget(),
             _ => {}
+        }
+        let parent = self.told.get(&id).and_then(|told| told.parent);
+        if let Some(message) = self.heard.strategies.hear(event, parent) {
+            self.witness.violation(18, message);
         }
     }
 

@@ -32,6 +32,17 @@ pub fn examine(
         *requests += 1;
     }
 
+    let inherited = brief.and_then(|brief| evidence.forks.remove(&brief.to_string()));
+    // In a small window it may have been summarised first.
+    if let Some((messages, system)) = inherited.filter(|_| setting.context_window.is_none())
+        && !(scene.messages.starts_with(&messages) && system.is_none_or(|it| it == scene.system))
+    {
+        broken.push((
+            17,
+            format!("the request of {id} does not begin as its parent's last one did"),
+        ));
+    }
+
     let ledger = &mut evidence.sessions[session_of(place)];
     let earlier = ledger
         .answers

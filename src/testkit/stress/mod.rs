@@ -9,6 +9,7 @@ mod report;
 mod scenario;
 mod setting;
 mod shrink;
+mod strategies;
 mod subject;
 mod tenant;
 mod time;

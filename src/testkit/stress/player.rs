@@ -17,7 +17,7 @@ use super::{
     examiner::examine,
     ledger::{Brief, STEER},
     op::moment,
-    setting::{ISOLATED, Setting, TYPED},
+    setting::{HEIR, ISOLATED, Setting, TYPED},
     subject::{Arguments, Subject},
     time::pass,
     tools::{BACKGROUND_JOBS, CHANGE, DENIED, FORBIDDEN, GATED, PRIVILEGED, WORK},
@@ -315,7 +315,24 @@ impl<'a> Turn<'a> {
 
     fn spawn(&mut self) -> Value {
         let model = (self.rng.u8(..20) == 0).then_some(FOREIGN_MODEL);
-        json!({"agent": self.agent(), "label": "child", "prompt": self.part(Plays::Random), "model": model})
+        let (prompt, fork) = (self.part(Plays::Random), self.rng.u8(..4) == 0);
+        let agent = if fork && self.rng.bool() {
+            "self"
+        } else {
+            self.agent()
+        };
+        if fork || agent == HEIR {
+            let sent = (
+                self.scene.messages.clone(),
+                (agent == "self").then(|| self.scene.system.clone()),
+            );
+            self.player
+                .witness
+                .evidence()
+                .forks
+                .insert(prompt.clone(), sent);
+        }
+        json!({"agent": agent, "label": "child", "prompt": prompt, "model": model, "fork": fork})
     }
 
     /// The arguments of a `subagent` call.

@@ -7,6 +7,10 @@ use crate::{CompletionNotify, Limits};
 
 /// An agent whose answer must be a JSON string.
 pub const TYPED: &str = "typed";
+/// An agent whose children fail together, and that has a deadline and one restart.
+pub const STRICT: &str = "strict";
+/// An agent that starts from its parent's conversation.
+pub const HEIR: &str = "heir";
 /// An agent with a git worktree.
 pub const ISOLATED: &str = "isolated";
 
@@ -49,7 +53,7 @@ impl Setting {
 
     /// The agents to spawn, each as often as it should be drawn.
     pub fn agents<'a>(&self, subject: &'a Subject) -> Vec<&'a str> {
-        let own = ["any", "any", "any", "plain", TYPED].into_iter();
+        let own = ["any", "any", "any", "any", "plain", TYPED, STRICT, HEIR].into_iter();
         let own = own.chain(self.git.then_some(ISOLATED));
         own.chain(subject.agents.iter().map(|agent| &*agent.name))
             .collect()

@@ -10,7 +10,7 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{StressReport, ledger::Ledger};
-use crate::{Place, SubagentId};
+use crate::{Message, Place, SubagentId};
 
 /// Watches one scenario, through all its sessions and supervisors.
 pub struct Witness {
@@ -21,6 +21,9 @@ pub struct Witness {
 
 #[derive(Default)]
 pub struct Evidence {
+    /// By its prompt, each fork that has yet to ask: what its parent was last sent, with the system
+    /// prompt if the two must share that.
+    pub forks: BTreeMap<String, (Vec<Arc<Message>>, Option<String>)>,
     /// Broken invariants, by number. 0 is none of them.
     pub violations: Vec<(u8, String)>,
     /// The counts so far.

@@ -7,14 +7,14 @@ use serde_json::json;
 use super::{
     Grant,
     player::{FOREIGN_MODEL, Player, Script},
-    setting::{ISOLATED, Setting, TYPED},
+    setting::{HEIR, ISOLATED, STRICT, Setting, TYPED},
     subject::Subject,
     tools::{self, CHANGE, DENIED, FORBIDDEN, Folders, GATED, PRIVILEGED, WORK, Watched},
     witness::{SESSIONS, Witness},
 };
 use crate::{
-    Agent, RestartPolicy, Result, Session, SessionBuilder, Supervisor, models::ModelInfo,
-    testkit::FaultyDisk, tools::Tool,
+    Agent, OnChildFailure, RestartPolicy, Result, Session, SessionBuilder, Supervisor,
+    models::ModelInfo, testkit::FaultyDisk, tools::Tool,
 };
 
 /// What stays the same when the sessions are opened again.
@@ -90,6 +90,15 @@ impl<'a> World<'a> {
             any("plain").tools(["*", "delegate"]),
             any(TYPED).output(json!({"type": "string"})),
             any(ISOLATED).worktree(),
+            any(HEIR).fork(),
+            any(STRICT)
+                .on_child_failure(OnChildFailure::Cancel)
+                .deadline(Duration::from_secs(if self.setting.real { 1 } else { 8 }))
+                .restart(RestartPolicy {
+                    max_restarts: 1,
+                    backoff,
+                    ..RestartPolicy::default()
+                }),
         ];
         let mut builder = (self.disk.under(Supervisor::builder()))
             .model(self.player(FOREIGN_MODEL))

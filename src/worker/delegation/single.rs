@@ -6,9 +6,8 @@ use serde_json::Value;
 
 use crate::{
     client::Client,
-    environment::Clock,
     protocol::{
-        Awaited, Result,
+        Awaited, Result, millis,
         session::{Patience, SpawnJoin},
         wire,
     },
@@ -61,7 +60,7 @@ impl Client {
             awaited: Awaited::Delegate(call.into()),
             again: cx.is_none_or(ToolContext::is_resumed),
             patience: Patience {
-                limit_ms: max_wait.map(Clock::millis),
+                limit_ms: max_wait.map(millis::of),
                 ends_at_steer: manages_children,
             },
             cancels_if_abandoned: cx.is_none() && !manages_children,

@@ -74,6 +74,7 @@ impl World {
             restart: RestartPolicy::default(),
             key_lifetime_ms: 0,
             run_folders: None,
+            shares_runs: true,
             max_history_bytes: None,
         };
         Self {
@@ -129,6 +130,7 @@ impl World {
             system: None,
             notes: Vec::new(),
             past: None,
+            fork: None,
         };
         Command::Spawn(Box::new(Spawn {
             label: "label".into(),

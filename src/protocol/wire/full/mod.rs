@@ -14,7 +14,7 @@ use crate::protocol::{Result, SUBAGENT_TOOL, Status, SubagentId, Task, ToolDefin
 
 const DESCRIPTION: &str = "Manage background jobs. To hand over a task and get the answer, use \
 delegate instead if you have it. A job sees only your prompt, so make that complete. Actions:
-spawn {spawns}: start them; returns at once
+spawn {spawns}: start them; returns at once. With fork, one starts from this conversation; agent \"self\" is then a copy of you
 join {subagentIds?,waitFor?,waitMs?}: wait and get outputs (default: all uncollected). Join, don't poll
 steer {messages}: redirect a running one
 resume {resumes}: give a joined one a follow-up; it keeps its context
@@ -32,7 +32,7 @@ pub fn definition() -> ToolDefinition {
     };
     let spawn = json!({
         "agent": text, "prompt": text, "label": text, "model": text, "thinking": text,
-        "cwd": text, "skills": texts, "timeoutMs": number, "maxTurns": number,
+        "cwd": text, "skills": texts, "timeoutMs": number, "maxTurns": number, "fork": {"type": "boolean"},
     });
     let properties = json!({
         "action": {"type": "string", "enum": ACTIONS.map(|(action, _)| action)},
@@ -175,6 +175,7 @@ fn task(item: Value) -> Result<Task> {
         "skills",
         "timeoutMs",
         "maxTurns",
+        "fork",
     ];
     fields.only("a spawn", &expected)?;
     Ok(Task {
@@ -187,6 +188,7 @@ fn task(item: Value) -> Result<Task> {
         skills: Some(fields.texts("skills")?).filter(|skills| !skills.is_empty()),
         timeout_ms: fields.positive("timeoutMs")?,
         max_turns: (fields.positive("maxTurns")?).map(|turns| turns.try_into().unwrap_or(u32::MAX)),
+        fork: fields.flag("fork")?.unwrap_or_default(),
         ..Task::default()
     })
 }

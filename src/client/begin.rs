@@ -14,7 +14,7 @@ use crate::{
     environment::{Parent, Planner},
     protocol::{
         Agent, Bound, Bounds, Code, Error, KeyHash, Keyed, Limits, Record, Report, Result, Setup,
-        SubagentId, Task, Transcript, catalogue, check_prompt,
+        SubagentId, Task, Transcript, catalogue, check_prompt, notes,
         ports::ToSession,
         session::{
             Command, Input, PastWork, Plan, Precedent, Precedents, Reply, Seen, Spawn, SpawnJoin,
@@ -28,6 +28,16 @@ use crate::{
 pub enum Begun {
     OnRecord(Seen),
     Earlier(KeyHash),
+}
+
+/// What a first generation's setup is made from.
+#[derive(Clone, Copy)]
+enum Origin<'a> {
+    /// The agent that its task names.
+    Named,
+    BuiltInMain,
+    /// The setup of the parent that it is a fork of.
+    Like(&'a Setup),
 }
 
 impl From<Reply> for Begun {
@@ -114,62 +124,59 @@ impl Client {
     }
 
     async fn plan_spawn(&self, task: &mut Task) -> Result<Plan> {
-        let agent = self.planner(&*self.definitions().await, None).find(task);
-        if task.fork || agent.is_some_and(|agent| agent.fork) {
-            // Boxed, so that the rare fork does not enlarge every spawn.
-            if let Some(plan) = Box::pin(self.plan_fork(task)).await? {
-                return Ok(plan);
-            } else if task.fork {
-                return Err(Code::InvalidRequest
-                    .with("there is no conversation to fork: the session's main agent has none"));
-            }
+        let mut agent = self.planner(&*self.definitions().await, None).find(task);
+        if agent.is_none() && !task.fork {
+            agent = self
+                .planner(&*self.port.env.options.config.reload().await, None)
+                .find(task);
         }
-        self.plan_first(None, None, task).await
-    }
-
-    async fn plan_fork(&self, task: &mut Task) -> Result<Option<Plan>> {
-        let Some((fork, parent)) = self.fork_point().await? else {
-            return Ok(None);
+        // Boxed, so that the rare fork does not enlarge every spawn.
+        let point = match task.fork || agent.is_some_and(|agent| agent.fork) {
+            true => Box::pin(self.fork_point()).await?,
+            false => None,
         };
-        let (named_model, is_like_parent) = (task.model.is_some(), fork::take_after(task, &parent));
-        let main = (is_like_parent && task.agent == "main").then(config::main_agent);
-        let mut plan = self.plan_first(main.as_ref(), None, task).await?;
-        if is_like_parent {
-            let setup = Arc::make_mut(&mut plan.setup);
-            setup.has_default_model = parent.has_default_model && !named_model;
-            // Its history tells of its parent's files, which a new worktree would lack.
-            setup.worktree &= self.tool_caller.is_none();
-        }
-        let transcript = fork.transcript.clone();
-        plan.begin_with(fork);
-        if plan.system.is_none() {
-            plan.notes
-                .extend(self.changed_agents(&plan.setup, &transcript).await);
-        }
-        Ok(Some(plan))
+        let Some((fork, parent)) = point else {
+            return match task.fork {
+                true => Err(Code::InvalidRequest
+                    .with("there is no conversation to fork: the session's main agent has none")),
+                false => self.plan_first(Origin::Named, None, task).await,
+            };
+        };
+        let origin = if fork::is_like(task, &parent) {
+            Origin::Like(&parent)
+        } else {
+            Origin::Named
+        };
+        let mut plan = Box::pin(self.plan_first(origin, None, task)).await?;
+        plan.notes.insert(0, notes::FORKED.into());
+        (task.agent, plan.fork) = (plan.setup.agent.to_string(), Some(fork));
+        Ok(plan)
     }
 
-    /// Plans a first generation of `agent`, or of the one that the task names.
     async fn plan_first(
         &self,
-        agent: Option<&Agent>,
+        origin: Origin<'_>,
         ceiling: Option<&Arc<Bounds>>,
         task: &Task,
     ) -> Result<Plan> {
         check_prompt("prompt", &task.prompt)?;
         let plan = |definitions: Arc<Definitions>| {
             let planner = self.planner(&definitions, ceiling);
-            let (setup, system) = match agent {
-                Some(agent) => planner.first(agent, task),
-                None => planner.first(&*planner.agent(task)?, task),
-            }?;
+            let anew = |(setup, system)| (setup, Some(system), Vec::new());
+            let (setup, system, notes) = match origin {
+                Origin::Named => planner.first(&*planner.agent(task)?, task).map(anew)?,
+                Origin::BuiltInMain => planner.first(&config::main_agent(), task).map(anew)?,
+                Origin::Like(parent) => planner
+                    .like(parent, task)
+                    .map(|(setup, notes)| (setup, None, notes))?,
+            };
             Ok(Plan {
                 run: Uuid::now_v7(),
                 setup,
                 ceiling: planner.ceiling.cloned(),
                 prompt: Some(task.prompt.as_str().into()),
-                system: Some(system),
-                notes: Vec::new(),
+                system,
+                notes,
                 past: None,
                 fork: None,
             })
@@ -233,13 +240,13 @@ impl Client {
             task.model = task.model.or(is_there.then(|| setup.model.to_string()));
             task.thinking = task.thinking.or(setup.thinking);
         }
-        let (main, ceiling) = (
-            (task.agent == "main").then(config::main_agent),
-            ceiling.transpose()?.flatten(),
-        );
-        let mut work = self
-            .plan_first(main.as_ref(), ceiling.as_ref(), &task)
-            .await?;
+        let origin = if task.agent == "main" {
+            Origin::BuiltInMain
+        } else {
+            Origin::Named
+        };
+        let ceiling = ceiling.transpose()?.flatten();
+        let mut work = self.plan_first(origin, ceiling.as_ref(), &task).await?;
         let Some(last) = last.filter(|last| last.latest.has_ended()) else {
             return Ok(work);
         };

@@ -1,12 +1,12 @@
-//! Planning a fork: a subagent that begins with its parent's conversation.
+//! Getting the conversation that a fork begins with.
 
 use std::sync::Arc;
 
 use super::calls::{Client, reply_of};
 use crate::{
     protocol::{
-        Code, History, Result, Setup, Task, Transcript, catalogue, notes,
-        session::{Command, Fork, Plan, Reply},
+        Code, History, Result, Setup, Task, Transcript,
+        session::{Command, Fork, Reply},
     },
     store,
 };
@@ -58,31 +58,7 @@ impl Client {
     }
 }
 
-/// Gives a task for the agent of `parent` all else that its requests begin with, unless it names other
-/// things. Says whether it is for that agent.
-pub fn take_after(task: &mut Task, parent: &Setup) -> bool {
-    if !["", OWN_AGENT, &*parent.agent].contains(&&*task.agent) {
-        return false;
-    }
-    task.agent = parent.agent.to_string();
-    task.model = task
-        .model
-        .take()
-        .or(Some(parent.model.to_string()).filter(|it| !it.is_empty()));
-    task.thinking = task.thinking.or(parent.thinking);
-    task.skills = task.skills.take().or_else(|| Some(parent.skills.clone()));
-    task.output = task.output.take().or_else(|| parent.output.clone());
-    true
-}
-
-impl Plan {
-    /// Has a first generation begin with `fork`. Its system prompt is replaced only where that says
-    /// something else, since a change to the list of agents alone is not worth the provider's cache.
-    pub fn begin_with(&mut self, fork: Fork) {
-        let inherited = &fork.transcript.system;
-        self.system
-            .take_if(|system| catalogue::strip(system) == catalogue::strip(inherited));
-        self.notes.push(notes::FORKED.into());
-        self.fork = Some(fork);
-    }
+/// Whether a fork's task is for the agent of its `parent`.
+pub fn is_like(task: &Task, parent: &Setup) -> bool {
+    ["", OWN_AGENT, &*parent.agent].contains(&&*task.agent)
 }

@@ -7,7 +7,8 @@ use crate::{
     config::{self, Definitions},
     models::Model,
     protocol::{
-        Agent, Bounds, Code, DELEGATION_TOOLS, Result, Setup, Task, catalogue, notes, text,
+        Agent, Bounds, Code, DELEGATION_TOOLS, Error, Result, Setup, Strategy, Task, catalogue,
+        notes, text,
     },
 };
 
@@ -76,28 +77,18 @@ impl Planner<'_> {
     }
 
     pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
-        self.find(task).ok_or_else(|| {
-            let usable = catalogue::names(&self.agents());
-            let name = text::head(&task.agent, 80);
-            Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
-        })
+        self.find(task)
+            .ok_or_else(|| self.unknown_agent(&task.agent))
+    }
+
+    fn unknown_agent(&self, name: &str) -> Error {
+        let (usable, name) = (catalogue::names(&self.agents()), text::head(name, 80));
+        Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
     }
 
     /// The setup of a first generation, and its system prompt.
     pub fn first(&self, agent: &Agent, task: &Task) -> Result<(Arc<Setup>, Arc<str>)> {
-        let mut strategy = agent.strategy;
-        strategy.deadline_ms = strategy
-            .deadline_ms
-            .into_iter()
-            .chain(task.deadline_ms)
-            .min();
-        if [task.timeout_ms, strategy.deadline_ms].contains(&Some(0)) || task.max_turns == Some(0) {
-            return Err(
-                Code::InvalidRequest.with("a task's time, deadline and turns must be above 0")
-            );
-        } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
-            return Err(Code::InvalidRequest.with("a task's directory must be UTF-8"));
-        }
+        let strategy = check_task(task, agent.strategy)?;
         if self.is_from_code(agent) {
             self.check_names(agent)?;
         }
@@ -151,14 +142,71 @@ impl Planner<'_> {
             .options
             .toolbox
             .cut(&agent.tools, self.grant(), &mut setup);
+        self.remember_output_type(task);
+        let system = self.system(agent, &setup)?;
+        Ok((self.check(setup)?, system))
+    }
+
+    /// The setup of a fork with the agent of `parent`, and its notes. It keeps the parent's system prompt
+    /// whatever the files say by now, so the notes tell of any skills and schema that its task adds.
+    pub fn like(&self, parent: &Setup, task: &Task) -> Result<(Arc<Setup>, Vec<String>)> {
+        let mut setup = parent.clone();
+        if !self.may_spawn(&parent.agent) {
+            return Err(self.unknown_agent(&parent.agent));
+        }
+        (setup.cwd, setup.worktree) = match self.parent {
+            // A child works where its parent does.
+            Some(_) => (task.cwd.clone(), false),
+            None if parent.worktree => {
+                return Err(Code::InvalidRequest
+                    .with("the main agent works in a worktree: ask it to fork itself"));
+            }
+            None => (
+                parent
+                    .cwd
+                    .iter()
+                    .chain(&task.cwd)
+                    .cloned()
+                    .reduce(|above, own| above.join(own)),
+                false,
+            ),
+        };
+        setup.needs_main_agent =
+            self.parent.is_some_and(|it| it.is_main_agent) && parent.has_own_folder();
+        setup.strategy = check_task(task, parent.strategy)?;
+        (setup.timeout_ms, setup.max_turns) = (task.timeout_ms, task.max_turns);
+        setup.thinking = task.thinking.or(parent.thinking);
+        if let Some(model) = self.named_model(&Agent::new("", ""), task)? {
+            (setup.model, setup.has_default_model) = (model.info().name.clone(), false);
+        }
+        let mut notes = Vec::new();
+        for name in task
+            .skills
+            .iter()
+            .flatten()
+            .filter(|name| !parent.skills.contains(name))
+        {
+            notes.push(self.skill(name)?);
+            setup.skills.push(name.clone());
+        }
+        if let Some(schema) = &task.output {
+            (setup.output, setup.output_type) = (
+                Some(schema.clone()),
+                task.output_type.map(|it| it.name.into()),
+            );
+            notes.push(notes::output_rule(schema));
+            self.remember_output_type(task);
+        }
+        Ok((self.next(&setup)?, notes))
+    }
+
+    fn remember_output_type(&self, task: &Task) {
         if let Some(output_type) = task.output_type {
             self.env
                 .shared
                 .output_types
                 .insert(output_type.name, output_type);
         }
-        let system = self.system(agent, &setup)?;
-        Ok((self.check(setup)?, system))
     }
 
     fn grant(&self) -> &[String] {
@@ -249,21 +297,43 @@ impl Planner<'_> {
         is_named.then(|| models.resolve(name)).transpose()
     }
 
+    fn skill(&self, name: &str) -> Result<String> {
+        let skill = self.definitions.skills.get(name).ok_or_else(|| {
+            let (name, known) = (
+                text::head(name, 80),
+                text::some_of(self.definitions.skills.keys()),
+            );
+            Code::UnknownSkill.with(format!("there is no skill {name:?}; the skills: {known}"))
+        })?;
+        Ok(notes::skill(name, &skill.dir, &skill.instructions))
+    }
+
     /// Nothing in it belongs to one run, so that siblings and follow-ups share a cached prefix.
     fn system(&self, agent: &Agent, setup: &Setup) -> Result<Arc<str>> {
         let mut sections = vec![agent.prompt.clone(), self.definitions.context.clone()];
         for name in &setup.skills {
-            let skill = self.definitions.skills.get(name).ok_or_else(|| {
-                let name = text::head(name, 80);
-                let known = text::some_of(self.definitions.skills.keys());
-                Code::UnknownSkill.with(format!("there is no skill {name:?}; the skills: {known}"))
-            })?;
-            sections.push(notes::skill(name, &skill.dir, &skill.instructions));
+            sections.push(self.skill(name)?);
         }
         sections.extend(setup.output.as_ref().map(notes::output_rule));
         sections.extend(self.catalogue(setup));
         sections.retain(|section| !section.trim().is_empty());
         Ok(sections.join("\n\n").into())
+    }
+}
+
+/// Refuses limits and a directory that cannot be kept, and gives `strategy` within the task's deadline.
+fn check_task(task: &Task, mut strategy: Strategy) -> Result<Strategy> {
+    strategy.deadline_ms = strategy
+        .deadline_ms
+        .into_iter()
+        .chain(task.deadline_ms)
+        .min();
+    if [task.timeout_ms, strategy.deadline_ms].contains(&Some(0)) || task.max_turns == Some(0) {
+        Err(Code::InvalidRequest.with("a task's time, deadline and turns must be above 0"))
+    } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
+        Err(Code::InvalidRequest.with("a task's directory must be UTF-8"))
+    } else {
+        Ok(strategy)
     }
 }
 

@@ -78,6 +78,9 @@ pub struct Transcript {
     /// A stamp of each file as the model last saw it, so that `write` can tell if that is stale.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) files: BTreeMap<String, u64>,
+    /// The stamps that the open calls' siblings have replaced, for a fork, which sees none of their results.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    replaced: Vec<(String, u64)>,
 }
 
 /// How far a tool call has got.
@@ -120,6 +123,7 @@ impl Transcript {
             Entry::Continued {} => {}
             Entry::Forked { messages } => {
                 self.messages.truncate(messages);
+                self.files.extend(self.replaced.drain(..).rev());
                 (self.open, self.answered) = Default::default();
             }
             Entry::Shortened { index } => {
@@ -128,7 +132,13 @@ impl Transcript {
                     self.messages[index] = short;
                 }
             }
-            Entry::File { path, stamp } => drop(self.files.insert(path, stamp)),
+            Entry::File { path, stamp } => {
+                let before = self
+                    .files
+                    .insert(path.clone(), stamp)
+                    .filter(|_| !self.open.is_empty());
+                self.replaced.extend(before.map(|stamp| (path, stamp)));
+            }
             Entry::Checkpoint(whole) => *self = *whole,
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
@@ -245,6 +255,7 @@ impl Transcript {
         };
         self.open[index] = state;
         if self.open_calls().next().is_none() {
+            self.replaced.clear();
             let states = std::mem::take(&mut self.open).into_iter();
             let results = states.filter_map(|state| match state {
                 CallState::Done(result) => Some(result),

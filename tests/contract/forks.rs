@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use subagent::{
     Agent, Code, Status, SubagentId, Task, Thinking,
-    testkit::{Scene, Step, script},
+    testkit::{Fault, Scene, Step, script},
 };
 
 use crate::rig::*;
@@ -115,6 +115,67 @@ async fn a_host_forks_the_main_agent_at_work_or_at_rest() {
     assert_eq!(
         (&child.system, &child.tools),
         (&parent.system, &parent.tools)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subagent_that_is_called_main_gains_nothing_by_forking_itself() {
+    let namesake = Agent::new("main", "Only manages.").tools(["subagent"]);
+    let rig = Rig::with(|builder| builder.agent(namesake)).await;
+    let steps = [spawn([fork("self", [])]), Step::join()];
+    rig.run(Task::new("main", script(steps))).await.unwrap();
+    assert_eq!(rig.last_request(id(2)).tools, ["subagent"]);
+}
+
+#[tokio::test]
+async fn a_hosts_fork_has_the_main_agents_directory_and_its_schema_leaves_the_system_prompt_alone()
+{
+    let workspace = tempfile::tempdir().unwrap();
+    crate::common::write(workspace.path().join("inner/number"), "7");
+    let rig = Rig::with(|builder| builder.workspace(workspace.path()).grant(["read"])).await;
+    rig.prompt(Task::main("Hello.").cwd("inner"))
+        .await
+        .unwrap()
+        .join()
+        .await
+        .unwrap();
+
+    let steps = [
+        Step::call("read", json!({"path": "number"})),
+        Step::text("$RESULT"),
+    ];
+    let report = rig
+        .run(Task::main(script(steps)).fork().output::<u8>())
+        .await
+        .unwrap();
+    assert_eq!(report.value::<u8>().unwrap(), 7);
+    let child = rig.last_request(report.id);
+    assert_eq!(child.system, rig.last_request(SubagentId::MAIN).system);
+    assert_says(child.user_messages().next_back().unwrap(), "JSON Schema");
+}
+
+#[tokio::test]
+async fn a_fork_cannot_write_over_an_edit_from_the_reply_that_made_it() {
+    let (workspace, storage) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    crate::common::write(workspace.path().join("a"), "old");
+    let rig = Rig::with(|builder| {
+        builder
+            .workspace(workspace.path())
+            .grant(["read", "write"])
+            .archive(storage.path())
+    })
+    .await;
+    let write = |content: &str| Step::call("write", json!({"path": "a", "content": content}));
+    // The crash has it read its history from the archive.
+    let stale = fork("self", [write("the fork's").once(Fault::Panic)]);
+    let both =
+        write("the parent's").and_call("subagent", json!({"action": "spawn", "spawns": [stale]}));
+    rig.finish([Step::call("read", json!({"path": "a"})), both, Step::join()])
+        .await;
+    assert_eq!(rig.requests(id(2)).len(), 3);
+    assert_eq!(
+        std::fs::read_to_string(workspace.path().join("a")).unwrap(),
+        "the parent's"
     );
 }
 

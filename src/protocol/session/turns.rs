@@ -21,6 +21,10 @@ impl Machine {
 
     /// A step of an active generation. With a `call`, its worker waits for a directive.
     pub(super) fn progress(&mut self, id: SubagentId, call: Option<CallId>, progress: Progress) {
+        // A step can come after the deadline, and yet before the tick that is on its way.
+        if self.latest(id).due_at.is_some_and(|due| due <= self.now) {
+            self.watch_deadline(id);
+        }
         // A worker waits only before it starts something, which it may not once its end is decided.
         if call.is_some() && !self.latest(id).goes_on() {
             return self.refuse(call);

@@ -432,7 +432,8 @@ impl Record {
                 ..Effort::default()
             };
             (self.latest.spent, self.latest.wait) = (last.spent, last.wait);
-            self.latest.due_at = last.due_at;
+            // Not even a clock that was set back gives it more time than a new prompt would.
+            self.latest.due_at = last.due_at.min(self.latest.due_at);
             // If whoever began the last generation has collected it, they have these back.
             if !last.receipts.contains(&last.initiated_by) {
                 self.latest.live.steers_accepted = last.steers.len() as u32;

@@ -45,7 +45,7 @@ struct Shared {
     storage: PathBuf,
     disk: Disk,
     /// The sessions that this store has open, in whose folders its own cleanup may work. Each has its
-    /// writer if the files of one of its runs lack a commit.
+    /// writer if any of its files may lack a commit.
     open: DashMap<SessionId, Option<Weak<Mutex<FolderWriter>>>>,
     /// A session has been opened or restored, so a cleanup may be due.
     changed: Notify,
@@ -164,7 +164,11 @@ impl Store for FolderStore {
                 .last()
                 .and_then(|run| shared.open.get(&run.session));
             let writer = session.and_then(|it| it.as_ref()?.upgrade());
-            let behind = writer.map_or(Ok(Vec::new()), |writer| writer.lock().make_up())?;
+            // It stays locked, since playing the log again rewrites the files from their starts.
+            let mut writer = writer.as_ref().map(|writer| writer.lock());
+            let behind = writer
+                .as_mut()
+                .map_or(Ok(Vec::new()), |writer| writer.make_up())?;
             run::read_history(storage, &history, &behind)
         })
     }
@@ -216,7 +220,10 @@ impl OpenSession {
     /// Has the store know of it. No commit may be under way.
     fn register(&self) {
         // Only a read that makes up writes can have it locked, and this thread must not wait for that.
-        let is_behind = self.writer.try_lock().is_none_or(|it| it.has_runs_behind());
+        let is_behind = self
+            .writer
+            .try_lock()
+            .is_none_or(|it| it.has_writes_to_make_up());
         let writer = is_behind.then(|| Arc::downgrade(&self.writer));
         self.shared.open.insert(self.session.clone(), writer);
     }

@@ -321,9 +321,13 @@ impl Wal {
         Ok(end as u64)
     }
 
+    pub fn has_writes_to_make_up(&self) -> bool {
+        self.is_in_doubt || !self.behind.is_empty()
+    }
+
     /// Makes again each write that has failed, or that the system may have dropped.
     pub fn make_up(&mut self) -> io::Result<()> {
-        if self.is_in_doubt || !self.behind.is_empty() {
+        if self.has_writes_to_make_up() {
             let (behind, all) = (std::mem::take(&mut self.behind), self.is_in_doubt);
             let replayed = self.replay(self.len, |owner| {
                 all || behind

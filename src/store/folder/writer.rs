@@ -294,12 +294,11 @@ impl FolderWriter {
         };
     }
 
-    /// Whether any run's files lack a commit.
-    pub fn has_runs_behind(&self) -> bool {
-        self.wal.behind().next().is_some()
+    pub fn has_writes_to_make_up(&self) -> bool {
+        self.wal.has_writes_to_make_up()
     }
 
-    /// Tries again to write what those lack, and gives the folders of all that still do.
+    /// Makes those writes, and gives the folders of the runs that still lack one.
     pub fn make_up(&mut self) -> io::Result<Vec<PathBuf>> {
         self.wal.make_up()?;
         let folder = self.storage.join(self.session.as_str());

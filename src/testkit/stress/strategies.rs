@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 
 use crate::{Event, EventKind, OnChildFailure, Reason, Start, Strategy, SubagentId, Timestamp};
 
-/// How late a step may come on the real clock, where a timer can be overtaken.
-const SLACK_MS: u64 = 500;
-
 /// The generations that have begun since the session was opened, and whose ends are not yet decided.
 #[derive(Default)]
 pub struct Strategies(BTreeMap<SubagentId, Watched>);
@@ -57,7 +54,7 @@ impl Strategies {
                 let watched = self.0.get(&id)?;
                 if let Some(sibling) = watched.failed_sibling {
                     return Some(format!("{id} works on after {sibling} has failed"));
-                } else if watched.due.is_some_and(|due| event.at > due + SLACK_MS) {
+                } else if watched.due.is_some_and(|due| event.at >= due) {
                     return Some(format!("{id} works on past its deadline"));
                 }
             }

@@ -93,7 +93,11 @@ impl<'a> World<'a> {
             any(HEIR).fork(),
             any(STRICT)
                 .on_child_failure(OnChildFailure::Cancel)
-                .deadline(Duration::from_secs(if self.setting.real { 1 } else { 8 }))
+                .deadline(Duration::from_millis(if self.setting.real {
+                    40
+                } else {
+                    1500
+                }))
                 .restart(RestartPolicy {
                     max_restarts: 1,
                     backoff,

@@ -5,14 +5,11 @@ use std::sync::Arc;
 use super::calls::{Client, reply_of};
 use crate::{
     protocol::{
-        Code, History, Result, Setup, Task, Transcript,
+        Code, History, OWN_AGENT, Result, Setup, Task, Transcript,
         session::{Command, Fork, Reply},
     },
     store,
 };
-
-/// What a fork's spawn calls its parent's agent, whose name a model may not know.
-const OWN_AGENT: &str = "self";
 
 impl Client {
     /// The caller's conversation and setup. For a caller outside the tree those are the main agent's, if any.

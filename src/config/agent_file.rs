@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{
     disk::Disk,
     front_matter::{Document, Field, Key},
-    spelling::fold,
+    spelling::{fold, is_near},
     tool_list,
 };
 use crate::protocol::{
@@ -99,6 +99,13 @@ fn parse(
     };
     agent.fork = document.fields.iter().any(is_fork);
     agent.strategy = strategy(document, remarks)?;
+    remarks.extend(
+        document
+            .fields
+            .iter()
+            .filter(|it| !is_fork(it))
+            .filter_map(near_miss),
+    );
     if let Some(field) = document.get(Key::Output)? {
         agent.output = schema(field, remarks)?;
     }
@@ -143,8 +150,37 @@ fn strategy(document: &Document, remarks: &mut Vec<String>) -> Result<Strategy, 
             Some("cancel") => OnChildFailure::Cancel,
             Some(_) => return Err("`onChildFailure` must be `continue` or `cancel`".into()),
         },
-        deadline_ms: word(Key::Deadline)?.map(milliseconds).transpose()?,
+        deadline_ms: word(Key::Deadline)?
+            .filter(|it| fold(it) != "none")
+            .map(milliseconds)
+            .transpose()?,
     })
+}
+
+/// A remark on a field that seems meant for a fork or a strategy, and does nothing.
+fn near_miss(field: &Field) -> Option<String> {
+    let (key, value) = (fold(field.written), fold(&field.word().unwrap_or_default()));
+    let meant = match &*key {
+        _ if !matches!(field.key, Key::Unknown | Key::Context) => return None,
+        _ if key == "fork" || is_near(&key, "context") && value.starts_with("fork") => {
+            "context: fork"
+        }
+        _ if key.starts_with("deadline") || key == "strategy" && value.contains("deadline") => {
+            "deadlineMs"
+        }
+        _ if key.starts_with("onchild")
+            || key == "onfailure"
+            || key == "strategy" && value.contains("onchild") =>
+        {
+            "onChildFailure"
+        }
+        "restarts" | "maxrestarts" => "restart",
+        _ => return None,
+    };
+    Some(format!(
+        "`{}` is ignored: did you mean `{meant}`?",
+        field.written
+    ))
 }
 
 fn check_shape(document: &Document) -> Result<(), String> {

@@ -7,7 +7,7 @@ use crate::{
     config::{self, Definitions},
     models::Model,
     protocol::{
-        Agent, Bounds, Code, DELEGATION_TOOLS, Error, Result, Setup, Strategy, Task, catalogue,
+        Agent, Bounds, Code, DELEGATION_TOOLS, OWN_AGENT, Result, Setup, Strategy, Task, catalogue,
         notes, text,
     },
 };
@@ -77,13 +77,20 @@ impl Planner<'_> {
     }
 
     pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
-        self.find(task)
-            .ok_or_else(|| self.unknown_agent(&task.agent))
-    }
-
-    fn unknown_agent(&self, name: &str) -> Error {
-        let (usable, name) = (catalogue::names(&self.agents()), text::head(name, 80));
-        Code::UnknownAgent.with(format!("you have no agent {name:?}; you can use: {usable}"))
+        self.find(task).ok_or_else(|| {
+            let (usable, name) = (
+                catalogue::names(&self.agents()),
+                text::head(&task.agent, 80),
+            );
+            let hint = if name == OWN_AGENT {
+                ", except in a `spawn` with \"fork\": true"
+            } else {
+                ""
+            };
+            Code::UnknownAgent.with(format!(
+                "you have no agent {name:?}{hint}; you can use: {usable}"
+            ))
+        })
     }
 
     /// The setup of a first generation, and its system prompt.
@@ -152,7 +159,10 @@ impl Planner<'_> {
     pub fn like(&self, parent: &Setup, task: &Task) -> Result<(Arc<Setup>, Vec<String>)> {
         let mut setup = parent.clone();
         if !self.may_spawn(&parent.agent) {
-            return Err(self.unknown_agent(&parent.agent));
+            let (own, usable) = (&parent.agent, catalogue::names(&self.agents()));
+            return Err(Code::UnknownAgent.with(format!(
+                "you may not spawn your own agent, {own}; you can use: {usable}"
+            )));
         }
         (setup.cwd, setup.worktree) = match self.parent {
             // A child works where its parent does.

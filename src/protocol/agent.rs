@@ -12,6 +12,8 @@ pub const DELEGATE_TOOL: &str = "delegate";
 pub const SUBAGENT_TOOL: &str = "subagent";
 /// The tools that let an agent delegate. They need no grant, and `*` stands for neither.
 pub const DELEGATION_TOOLS: [&str; 2] = [DELEGATE_TOOL, SUBAGENT_TOOL];
+/// What a fork's spawn calls its parent's agent, whose name a model may not know.
+pub(crate) const OWN_AGENT: &str = "self";
 /// The built-in tools that change nothing.
 pub const READ_ONLY_TOOLS: [&str; 4] = ["read", "grep", "find", "ls"];
 /// All the built-in tools, which are what a worker has.

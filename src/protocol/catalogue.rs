@@ -60,7 +60,8 @@ pub fn names(agents: &[Arc<Agent>]) -> String {
 /// An agent's description as one line, so that it cannot pass for another entry of the list.
 pub fn description(agent: &Agent) -> String {
     let words = text::head(&agent.description, DESCRIPTION_BYTES).split_whitespace();
-    Vec::from_iter(words).join(" ")
+    let mark = agent.fork.then_some("(Sees your conversation.)");
+    Vec::from_iter(mark.into_iter().chain(words)).join(" ")
 }
 
 /// The agents whose names fit, with `each` more bytes for every one, and the room that is left.

@@ -40,12 +40,13 @@ pub enum OnChildFailure {
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct RestartPolicy {
     /// Restarts allowed within `window`. One more crash fails the generation. Default: 3.
+    #[serde(alias = "max_restarts")]
     pub max_restarts: usize,
     /// Default: 60 seconds.
-    #[serde(rename = "windowMs", with = "millis")]
+    #[serde(rename = "windowMs", alias = "window_ms", with = "millis")]
     pub window: Duration,
     /// The pause before the first restart, doubled for each further one. Default: 100 ms.
-    #[serde(rename = "backoffMs", with = "millis")]
+    #[serde(rename = "backoffMs", alias = "backoff_ms", with = "millis")]
     pub backoff: Duration,
 }
 

@@ -67,6 +67,9 @@ pub(crate) enum Entry {
 pub struct Transcript {
     pub(crate) system: Arc<str>,
     messages: Vec<Arc<Message>>,
+    /// The index of its own first prompt, which in a fork comes after its parent's messages.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    first: usize,
     /// The index of the latest prompt.
     task: usize,
     /// How far each call of the last message has got, until all have their results.
@@ -123,6 +126,7 @@ impl Transcript {
             Entry::Continued {} => {}
             Entry::Forked { messages } => {
                 self.messages.truncate(messages);
+                self.first = self.messages.len();
                 self.files.extend(self.replaced.drain(..).rev());
                 (self.open, self.answered) = Default::default();
             }
@@ -229,7 +233,7 @@ impl Transcript {
         closed.close();
         closed.open.is_empty()
             && check_history(&closed.messages).is_ok()
-            && self.task < self.messages.len()
+            && self.task.max(self.first) < self.messages.len()
     }
 
     /// Roughly the memory that it takes.
@@ -271,12 +275,14 @@ impl Transcript {
         self.close();
         let keep_from = keep_from.min(self.messages.len());
         let (old, recent) = self.messages.split_at(keep_from);
-        let mut messages: Vec<_> = old.first().into_iter().cloned().collect();
-        messages.extend(old.get(self.task).filter(|_| self.task > 0).cloned());
-        self.task = match self.task.checked_sub(keep_from) {
-            Some(among_recent) => messages.len() + 1 + among_recent,
-            None => messages.len() - 1,
-        };
+        let mut kept = vec![self.first, self.task];
+        kept.dedup();
+        kept.retain(|index| *index < keep_from);
+        let mut messages = Vec::from_iter(kept.iter().map(|index| old[*index].clone()));
+        for index in [&mut self.first, &mut self.task] {
+            let among_old = kept.iter().position(|it| it == index);
+            *index = among_old.unwrap_or_else(|| kept.len() + 1 + *index - keep_from);
+        }
         messages.push(Message::User(summary.into()).into());
         messages.extend_from_slice(recent);
         self.messages = messages;

@@ -179,6 +179,29 @@ async fn a_fork_cannot_write_over_an_edit_from_the_reply_that_made_it() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_summary_keeps_the_forks_own_first_prompt_and_not_its_parents() {
+    let rig = Rig::new().await;
+    rig.prompt(Task::main("The whole job."))
+        .await
+        .unwrap()
+        .join()
+        .await
+        .unwrap();
+    let fork = rig.spawn(Task::main("One part.").fork()).await.unwrap();
+    fork.join().await.unwrap();
+    let steps = [nap(0), nap(0), Step::text("done").once(Fault::Overflow)];
+    fork.resume(script(steps)).await.unwrap();
+    fork.join().await.unwrap();
+
+    let last = rig.last_request(fork.id());
+    let heard = Vec::from_iter(last.user_messages());
+    assert!(
+        heard[0].starts_with("One part.") && heard[2].contains("summary"),
+        "{heard:?}"
+    );
+}
+
 #[test]
 fn the_definition_of_the_subagent_tool_stays_small() {
     let bytes = json!(subagent::Delegation::Subagent.definition())

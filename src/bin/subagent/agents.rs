@@ -30,6 +30,11 @@ pub async fn main(common: &Common, as_json: bool) -> anyhow::Result<ExitCode> {
             ("model", agent.model.clone()),
             ("thinking", agent.thinking.map(|level| level.to_string())),
             ("skills", list(&agent.skills)),
+            ("context", agent.fork.then(|| "fork".into())),
+            (
+                "strategy",
+                Some(serde_json::json!(agent.strategy).to_string()).filter(|it| it != "{}"),
+            ),
             (
                 "may spawn",
                 agent

@@ -370,6 +370,21 @@ fn a_file_gives_a_strategy_and_makes_forks() {
         let (agent, problems) = read(&format!("description: d\n{line}"));
         assert!(agent.is_none() && problems.contains(problem), "{problems}");
     }
+    for line in [
+        "deadline: 1s",
+        "fork: true",
+        "contxt: fork",
+        "context: forked",
+        "onChildError: cancel",
+        "restarts: 3",
+        "strategy:\n  deadlineMs: 5",
+    ] {
+        let (agent, problems) = read(&format!("description: d\n{line}"));
+        assert!(
+            agent.is_some() && problems.contains("did you mean"),
+            "{line}: {problems}"
+        );
+    }
     let (agent, problems) = read("description: d\nrestart: always");
     assert!(agent.unwrap().strategy.restart.is_none() && problems.contains("`restart`"));
 }

@@ -170,6 +170,10 @@ pub fn inspected(inspection: &Inspection) -> Item {
         ("cwd", path(&inspection.cwd).into()),
         ("timeoutMs", json!(inspection.timeout_ms)),
         ("maxTurns", inspection.max_turns.into()),
+        (
+            "strategy",
+            json!(Some(setup.strategy).filter(|it| !crate::protocol::is_zero(it))),
+        ),
         ("prompt", json!(inspection.prompt)),
         ("resumable", inspection.resumable.into()),
         ("activity", json!(inspection.activity)),

@@ -20,6 +20,11 @@ pub const KEPT: &str = "child";
 
 type End = (Status, Option<Reason>);
 
+/// Whether work that ended for this reason may go on, at the latest after a reopening.
+pub fn was_cut_off(reason: Reason) -> bool {
+    reason.can_continue() || reason == Reason::Archive
+}
+
 /// The latest that the caller knows of a subagent.
 #[derive(Default)]
 struct Told {
@@ -102,7 +107,6 @@ impl Checker {
 
     /// Whether a generation that was said to end as `told` may stand as it does `now`.
     fn may_follow(told: End, now: &Info) -> bool {
-        let was_cut_off = |reason: Reason| reason.can_continue() || reason == Reason::Archive;
         told == (now.status, now.reason)
             || told.1.is_some_and(was_cut_off) && now.status == Status::Cancelled
             || told.1.is_some_and(was_cut_off) && now.reason.is_some_and(was_cut_off)
@@ -196,7 +200,7 @@ impl Checker {
             return;
         };
         if let Some(job) = self.witness.evidence().sessions[self.session].job(brief.job) {
-            job.ended = Some(!info.reason.is_some_and(Reason::can_continue));
+            job.ended = Some(!info.reason.is_some_and(was_cut_off));
         }
         let is_within = |place: &Place| place.subagent == id || place.ancestors.contains(&id);
         if let Some(orphan) = self.at_work(is_within) {

@@ -142,6 +142,20 @@ impl Player {
     }
 }
 
+/// Bills a request when it is over, however it ends. A budget may be overshot by the requests in flight.
+struct Bill<'a> {
+    witness: &'a Witness,
+    session: usize,
+    job: u32,
+    tokens: u64,
+}
+
+impl Drop for Bill<'_> {
+    fn drop(&mut self) {
+        self.witness.evidence().sessions[self.session].bill(self.job, self.tokens);
+    }
+}
+
 /// One reply in the making.
 struct Turn<'a> {
     player: &'a Player,
@@ -187,7 +201,12 @@ impl<'a> Turn<'a> {
         // From here on, a provider would bill the request however it ends.
         let messages = self.scene.messages.iter().map(|message| message.bytes());
         let input = (self.scene.system.len() + messages.sum::<usize>()) as u64 / 5;
-        witness.evidence().sessions[session_of(self.place)].bill(self.brief.job, input);
+        let _bill = Bill {
+            witness,
+            session: session_of(self.place),
+            job: self.brief.job,
+            tokens: input,
+        };
         if plays != Plays::Answers {
             pass(self.moment()).await;
         }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     Grant, Op, Plays,
-    checker::{Checker, KEPT},
+    checker::{Checker, KEPT, was_cut_off},
     ledger::{Brief, STEER},
     time::pass,
     world::World,
@@ -250,7 +250,7 @@ impl<'a> Tenant<'a> {
         };
         let (report, mut evidence) = (report?, self.world.witness.evidence());
         let result = (report.status, report.output.clone());
-        if !report.reason.is_some_and(crate::Reason::can_continue)
+        if !report.reason.is_some_and(was_cut_off)
             && let Some(job) = evidence.sessions[self.index].job(job)
             && *job.result.get_or_insert(result.clone()) != result
         {

@@ -13,7 +13,7 @@ use super::{
     Calls, Grant,
     subject::Policy,
     time::pass,
-    witness::{Witness, session_of},
+    witness::{Process, Witness, session_of},
 };
 use crate::{
     Action, Place, ToolContext, ToolDefinition, Verdict,
@@ -222,7 +222,10 @@ impl Tool for Watched {
             );
             let output = result.unwrap_or_else(|panic| resume_unwind(panic))?;
             if let Some(pid) = output.trim().parse().ok().filter(|_| name == "bash") {
-                self.witness.evidence().processes.push((place, pid));
+                self.witness
+                    .evidence()
+                    .processes
+                    .push((place, Process::new(pid)));
             }
             Ok(output)
         })

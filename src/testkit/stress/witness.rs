@@ -38,7 +38,7 @@ pub struct Evidence {
     /// The steering messages that a model has been sent, which a summary may replace later.
     pub steers_sent: BTreeSet<String>,
     /// Background jobs that `bash` has started.
-    pub processes: Vec<(Place, u32)>,
+    pub processes: Vec<(Place, Process)>,
     /// The requests and tool calls that are at work.
     open: BTreeMap<u64, Place>,
     begun: u64,
@@ -110,16 +110,36 @@ impl Witness {
     pub fn at_work(&self, matters: impl Fn(&Place) -> bool) -> Option<SubagentId> {
         let evidence = self.evidence();
         let open = evidence.open.values().find(|place| matters(place));
-        let running =
-            (evidence.processes.iter()).find(|(place, pid)| matters(place) && is_running(*pid));
+        let running = (evidence.processes.iter())
+            .find(|(place, process)| matters(place) && process.is_running());
         open.or(running.map(|(place, _)| place))
             .map(|place| place.subagent)
     }
 }
 
-/// Where there is no `/proc`, processes go unchecked.
-fn is_running(pid: u32) -> bool {
-    // A zombie has no command line, and a later process with the same id has another.
-    std::fs::read(format!("/proc/{pid}/cmdline"))
-        .is_ok_and(|command| command == b"sleep\x00613\x00")
+/// A background job, known also by when it started, since a long test gives out each id many times.
+pub struct Process(u32, Option<u64>);
+
+impl Process {
+    pub fn new(id: u32) -> Self {
+        Self(id, started_at(id))
+    }
+
+    /// Where there is no `/proc`, processes go unchecked.
+    fn is_running(&self) -> bool {
+        // One that is exiting has no command line any more.
+        let has_command =
+            std::fs::read(format!("/proc/{}/cmdline", self.0)).is_ok_and(|it| !it.is_empty());
+        has_command && self.1.is_some() && self.1 == started_at(self.0)
+    }
+}
+
+fn started_at(id: u32) -> Option<u64> {
+    let stat = std::fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
+    stat.rsplit(')')
+        .next()?
+        .split_whitespace()
+        .nth(19)?
+        .parse()
+        .ok()
 }

@@ -126,9 +126,10 @@ impl Client {
     async fn plan_spawn(&self, task: &mut Task) -> Result<Plan> {
         let mut agent = self.planner(&*self.definitions().await, None).find(task);
         if agent.is_none() && !task.fork {
-            agent = self
-                .planner(&*self.port.env.options.config.reload().await, None)
-                .find(task);
+            // The file may be new. An agent that is still unknown is refused here, or planning would read the files again.
+            check_prompt("prompt", &task.prompt)?;
+            let definitions = self.port.env.options.config.reload().await;
+            agent = Some(self.planner(&definitions, None).agent(task)?);
         }
         // Boxed, so that the rare fork does not enlarge every spawn.
         let point = match task.fork || agent.is_some_and(|agent| agent.fork) {

@@ -234,14 +234,21 @@ impl Context {
         Ok(())
     }
 
-    async fn begin_step(&mut self) -> Result<(), Stop> {
-        if std::mem::replace(&mut self.is_in_step, true) {
-            // Or a worker that ignores this in a loop could not be aborted.
-            tokio::task::yield_now().await;
-            let failure =
-                "its worker went on after a step of its context had been dropped, or had failed";
-            return Err(Stop::because(Reason::Crashed, failure));
+    /// Refuses to go on from a copy of the history that may be out of step with the session's.
+    async fn require_last_step_finished(&self) -> Result<(), Stop> {
+        if !self.is_in_step {
+            return Ok(());
         }
+        // Or a worker that ignores this in a loop could not be aborted.
+        tokio::task::yield_now().await;
+        let failure =
+            "its worker went on after a step of its context had been dropped, or had failed";
+        Err(Stop::because(Reason::Crashed, failure))
+    }
+
+    async fn begin_step(&mut self) -> Result<(), Stop> {
+        self.require_last_step_finished().await?;
+        self.is_in_step = true;
         if !self.is_in_turn {
             // Boxed, or it would be a part of every step's future.
             Box::pin(self.conversation.begin_turn()).await?;
@@ -255,9 +262,7 @@ impl Context {
         if Part::calls_of(&parts).next().is_some() {
             return Box::pin(self.reply(parts)).await;
         }
-        // An answer needs no turn of its own, but must follow no step that was dropped.
-        self.is_in_turn = true;
-        self.begin_turn().await?;
+        self.require_last_step_finished().await?;
         self.is_in_turn = false;
         self.conversation.answer(parts).await
     }

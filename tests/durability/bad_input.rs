@@ -80,13 +80,7 @@ async fn a_torn_line_in_a_log_never_reaches_a_model() {
     let session = rig.open("s").await;
     let subagent = session.spawn(task([act("stuck")])).await.unwrap();
     until(|| rig.effects().len() == 1).await;
-    let log = subagent
-        .info()
-        .await
-        .unwrap()
-        .archive_dir
-        .unwrap()
-        .join("events.jsonl");
+    let log = folder_of(&subagent).await.join("events.jsonl");
     kill_session(&session).await;
     write(
         &log,
@@ -179,7 +173,7 @@ async fn continuing_names_a_subagent_whose_history_is_gone() {
     let session = rig.open("s").await;
     let stuck = session.spawn(task([act("stuck")])).await.unwrap();
     until(|| rig.effects().len() == 1).await;
-    let folder = stuck.info().await.unwrap().archive_dir.unwrap();
+    let folder = folder_of(&stuck).await;
     subagent::testkit::kill_session(&session).await;
     fs::remove_file(folder.join("events.jsonl")).unwrap();
 

@@ -41,13 +41,7 @@ async fn a_run_whose_files_cannot_be_written_fails_alone_and_they_are_made_up_la
         .unwrap();
     rig.until_requests(3).await;
     session.tree().await.unwrap();
-    let log = unlucky
-        .info()
-        .await
-        .unwrap()
-        .archive_dir
-        .unwrap()
-        .join("events.jsonl");
+    let log = folder_of(&unlucky).await.join("events.jsonl");
     let aside = log.with_extension("aside");
     fs::rename(&log, &aside).unwrap();
     fs::create_dir(&log).unwrap();
@@ -85,13 +79,7 @@ async fn a_log_that_a_replay_cannot_complete_is_not_continued_from_until_it_can(
         .await
         .unwrap();
     rig.until_requests(2).await;
-    let log = subagent
-        .info()
-        .await
-        .unwrap()
-        .archive_dir
-        .unwrap()
-        .join("events.jsonl");
+    let log = folder_of(&subagent).await.join("events.jsonl");
     kill_supervisor(&supervisor).await;
     fs::remove_file(&log).unwrap();
     fs::create_dir(&log).unwrap();
@@ -120,13 +108,7 @@ async fn closing_keeps_a_commit_that_only_the_write_ahead_log_has_whole() {
         .await
         .unwrap();
     rig.until_requests(1).await;
-    let checkpoint = subagent
-        .info()
-        .await
-        .unwrap()
-        .archive_dir
-        .unwrap()
-        .join("checkpoint.json");
+    let checkpoint = folder_of(&subagent).await.join("checkpoint.json");
     rig.disk.fill_at(&checkpoint);
     rig.model.open("go");
     assert_refused(subagent.join().await, Code::Archive, "checkpoint.json");

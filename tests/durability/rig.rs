@@ -186,6 +186,11 @@ pub fn folder(report: &Report) -> &Path {
     report.archive_dir.as_deref().unwrap()
 }
 
+/// The folder of a subagent's latest run, which may still be active.
+pub async fn folder_of(subagent: &Subagent) -> PathBuf {
+    subagent.info().await.unwrap().archive_dir.unwrap()
+}
+
 #[track_caller]
 pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, code: Code, words: &str) {
     let error = result.unwrap_err();

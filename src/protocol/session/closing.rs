@@ -147,10 +147,8 @@ impl Machine {
             self.restore(call, *snapshot);
         } else if self.lifecycle.stage == Stage::Stopping {
             self.lifecycle.stage = Stage::Committing;
-            self.commits.prepare_to_close(
-                &self.tree,
-                self.now + super::ending::GRACE.as_millis() as u64,
-            );
+            self.commits
+                .prepare_to_close(&self.tree, self.end_of_grace());
             self.after_commit(Effect::Closed(Ok(())), IfUnwritten::Fail);
         } else {
             return false;

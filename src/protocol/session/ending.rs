@@ -11,15 +11,21 @@ use super::{
     timers::Timer,
 };
 use crate::protocol::{
-    EventKind, History, PREVIEW_BYTES, Reason, RunEnd, Saved, SubagentId, Worktree,
+    EventKind, History, PREVIEW_BYTES, Reason, RunEnd, Saved, SubagentId, Timestamp, Worktree,
+    millis,
 };
 
 /// How long a stop waits for a tool or model that blocks. A subtree's members wait side by side.
 pub const GRACE: Duration = Duration::from_secs(5);
 
 impl Machine {
+    /// When a grace period that begins now is over.
+    pub(super) fn end_of_grace(&self) -> Timestamp {
+        self.now + millis::of(GRACE)
+    }
+
     pub(super) fn begin_stop(&mut self, id: SubagentId) {
-        let (deadline, step) = (self.now + GRACE.as_millis() as u64, StopStep::Asked);
+        let (deadline, step) = (self.end_of_grace(), StopStep::Asked);
         self.effects.push_back(Effect::Stop(id, deadline));
         self.refuse_queued_siblings(id);
         self.interrupt_worker(id, WorkPhase::Stopping { deadline, step });

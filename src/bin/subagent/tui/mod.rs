@@ -1,6 +1,6 @@
 //! The terminal UI.
 //!
-//! [`App`] is plain state: a [`Update`] changes it and may yield a [`Command`], and drawing
+//! [`App`] is plain state: an [`Update`] changes it and may yield a [`Command`], and drawing
 //! changes nothing but scroll positions and cached layouts. [`Link`] runs the commands side by
 //! side and turns all that the session does into messages. The loop here joins the two to the
 //! terminal, and waits for no call.

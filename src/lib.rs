@@ -38,6 +38,8 @@
 //! | Give each tenant its own keys, grant and [`Limits`] | [`SessionBuilder`] |
 //! | Watch and stream | [`Session::subscribe`], [`Subagent::deltas`] |
 //! | Allow, deny or ask | [`SupervisorBuilder::policy`], [`Session::approvals`] |
+//! | Answer questions and approvals, also days later | [`Session::questions`], [`SupervisorBuilder::attended`] |
+//! | Orchestrate agents from Rust, durably | [`SupervisorBuilder::agent_fn`], [`AgentContext`] |
 //! | Get a typed result | [`Task::output`] |
 //! | Survive deploys and crashes | [`Supervisor::drain`], [`Session::continue_interrupted`] |
 //! | Branch a conversation | [`Session::snapshot`] |
@@ -60,21 +62,24 @@ pub mod tools;
 pub mod worker;
 
 pub use api::{Joined, Offer, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
-pub use client::{Delta, Missed, Subscription};
-pub use environment::{Action, Approval, Approvals, Verdict};
+pub use client::{Approval, Approvals, Delta, Missed, Subscription};
+pub use environment::{Action, Verdict};
 pub use protocol::{
-    Activity, Agent, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Content, ContentPart, Error,
-    Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind,
-    OnChildFailure, Opaque, Outcome, Part, Party, Past, Phase, Place, READ_ONLY_TOOLS, Reason,
-    Report, RestartPolicy, Result, RunId, Saved, SessionId, Setup, Snapshot, Source, Start, Status,
-    Steering, Strategy, SubagentId, Task, Thinking, Timestamp, ToolCall, ToolDefinition,
-    ToolResult, Usage, Wait, WaitFor, Worktree,
+    Activity, Agent, Answer, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Content, ContentPart,
+    Error, Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind,
+    OnChildFailure, Opaque, Outcome, Part, Party, Past, Phase, Place, ProposedCall, Question,
+    QuestionId, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Saved, SessionId,
+    Setup, Snapshot, Source, Start, Status, Steering, Strategy, SubagentId, Task, Thinking,
+    Timestamp, ToolCall, ToolDefinition, ToolResult, Usage, Wait, WaitFor, Worktree,
 };
 #[doc(inline)]
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
 #[doc(no_inline)]
 pub use tools::{ToolContext, tool_fn};
-pub use worker::delegation::Delegation;
+pub use worker::{
+    delegation::Delegation,
+    function::{AgentContext, AgentResult, Child, Children},
+};
 
 /// The manual's examples are tests.
 #[cfg(all(doctest, feature = "cli"))]

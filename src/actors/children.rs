@@ -6,9 +6,17 @@ use ractor::{Actor, ActorCell, ActorId, ActorProcessingErr, SupervisionEvent};
 
 /// An actor whose value is all that is needed to start it again.
 pub trait ChildSpec: Actor<Arguments = ()> + Clone {
-    /// Its actor has gone, for this cause. Says whether it is to have another.
-    fn on_exit(&self, cause: String) -> bool;
+    /// Its actor has gone. Says whether it is to have another.
+    fn on_exit(&self, exit: Exit) -> bool;
 }
+
+pub enum Exit {
+    /// It has stopped itself with the reason [`NORMAL`].
+    Normal,
+    Abnormal(String),
+}
+
+pub const NORMAL: &str = "normal";
 
 pub struct Children<S>(BTreeMap<ActorId, S>);
 
@@ -33,17 +41,22 @@ impl<S: ChildSpec> Children<S> {
         parent: &ActorCell,
         event: SupervisionEvent,
     ) -> Result<(), ActorProcessingErr> {
-        let (child, cause) = match event {
-            SupervisionEvent::ActorTerminated(child, ..) => (child, "its actor was killed".into()),
+        let (child, exit) = match event {
+            SupervisionEvent::ActorTerminated(child, _, Some(reason)) if reason == NORMAL => {
+                (child, Exit::Normal)
+            }
+            SupervisionEvent::ActorTerminated(child, ..) => {
+                (child, Exit::Abnormal("its actor was killed".into()))
+            }
             SupervisionEvent::ActorFailed(child, error) => {
-                (child, format!("its actor failed: {error}"))
+                (child, Exit::Abnormal(format!("its actor failed: {error}")))
             }
             _ => return Ok(()),
         };
         match self
             .0
             .remove(&child.get_id())
-            .filter(|spec| spec.on_exit(cause))
+            .filter(|spec| spec.on_exit(exit))
         {
             Some(spec) => self.start(parent, spec).await,
             None => Ok(()),

@@ -21,7 +21,7 @@ mod supervisor;
 
 #[cfg(feature = "testkit")]
 pub(crate) use semaphore::SemaphoreMessage;
-pub(crate) use session::Workers;
+pub(crate) use session::Bodies;
 pub(crate) use supervisor::{
     OpenRequest, OpenSession, Supervisor, SupervisorMessage, SupervisorStatus,
 };

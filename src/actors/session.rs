@@ -34,11 +34,11 @@ use crate::{
         ports::ToSession,
         session::{CallId, Directive, Effect, GRACE, Input, Launch, Machine, Reply},
     },
-    worker::{ModelLoop, Run, Worker},
+    worker::{Body, ModelLoop, Run},
 };
 
-/// The host's own workers, by the names of their agents.
-pub type Workers = BTreeMap<String, Arc<dyn Worker>>;
+/// The host's own workers and functions, by the names of their agents.
+pub type Bodies = BTreeMap<String, Body>;
 
 pub struct Session;
 
@@ -46,7 +46,7 @@ pub struct Session;
 pub struct Loaded {
     pub machine: Machine,
     pub env: Environment,
-    pub workers: Workers,
+    pub bodies: Bodies,
     pub access: Arc<StoreAccess>,
     /// The settings files, if the limits come from those.
     pub definitions: Option<watch::Receiver<Arc<Definitions>>>,
@@ -73,7 +73,7 @@ pub struct SessionState {
     subagents: BTreeMap<SubagentId, ActiveSubagent>,
     /// The actors of the top-level ones. Each of the others is its parent's.
     children: Children<Subagent>,
-    workers: Workers,
+    bodies: Bodies,
     /// With the task that wakes the actor when they change.
     definitions: Option<(watch::Receiver<Arc<Definitions>>, AbortOnDropHandle<()>)>,
     /// Its part in the supervisor's gauge of claimed slots.
@@ -99,7 +99,11 @@ impl Actor for Session {
         myself: ActorRef<ToSession>,
         (loaded, services, opened): Self::Arguments,
     ) -> Result<SessionState, ActorProcessingErr> {
-        let port = Arc::new(SessionPort::new(myself.clone(), loaded.env));
+        let port = Arc::new(SessionPort::new(
+            myself.clone(),
+            loaded.env,
+            loaded.machine.questions(),
+        ));
         let _ = opened.send(port.clone());
         let wake_on_change = |mut changes: watch::Receiver<_>| {
             let myself = myself.clone();
@@ -122,7 +126,7 @@ impl Actor for Session {
             timer: None,
             subagents: BTreeMap::new(),
             children: Children::default(),
-            workers: loaded.workers,
+            bodies: loaded.bodies,
             slots_claimed: 0,
             span: loaded.span,
             access: loaded.access,
@@ -232,6 +236,15 @@ impl SessionState {
 
             Effect::Start(launch) => return self.launch(*launch),
             Effect::StartAgain(id) => return self.start_under_parent(id),
+            Effect::Hibernate(id) => {
+                // A reference to an actor that has gone would keep its mailbox in memory.
+                let _ = self
+                    .subagents
+                    .get_mut(&id)?
+                    .actor
+                    .take()?
+                    .cast(SubagentMessage::Hibernate);
+            }
             Effect::Steer(run, number, text) => {
                 // It has waited for a commit, in which time its generation may have given way to another.
                 self.subagents
@@ -290,10 +303,7 @@ impl SessionState {
                     self.myself.clone(),
                 ));
             }
-            Effect::Publish(batch) => batch
-                .facts
-                .iter()
-                .for_each(|fact| self.port.events.send(|| fact.event().into())),
+            Effect::Publish(batch) => batch.facts.iter().for_each(|fact| self.port.publish(fact)),
             Effect::Closed(last_commit) => {
                 let _ = self.port.last_commit.set(last_commit);
                 self.myself.stop(None);
@@ -303,11 +313,13 @@ impl SessionState {
     }
 
     fn launch(&mut self, launch: Launch) -> Option<Subagent> {
-        let own_worker = self
-            .workers
+        let own = self
+            .bodies
             .get(&*launch.setup.agent)
             .filter(|_| launch.setup.has_own_worker);
-        let worker = own_worker.cloned().unwrap_or_else(|| Arc::new(ModelLoop));
+        let body = own
+            .cloned()
+            .unwrap_or_else(|| Body::Worker(Arc::new(ModelLoop)));
         let works_for = launch
             .works_for
             .and_then(|id| Some(self.subagents.get(&id)?.spec.run.clone()));
@@ -316,7 +328,7 @@ impl SessionState {
         self.port.live_views.insert(id, run.live_view.clone());
         let spec = Subagent {
             run,
-            worker,
+            body,
             is_retired: Arc::default(),
         };
         self.subagents

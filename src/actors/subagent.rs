@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::children::{ChildSpec, Children};
+use super::children::{ChildSpec, Children, Exit, NORMAL};
 use crate::{
     protocol::{
         Worktree,
@@ -25,14 +25,14 @@ use crate::{
         text::panic_message,
     },
     tools::Processes,
-    worker::{self, Inbox, Run, Worker},
+    worker::{self, Body, Inbox, Run},
 };
 
 /// The actor's spec, which its parent keeps.
 #[derive(Clone)]
 pub struct Subagent {
     pub run: Arc<Run>,
-    pub worker: Arc<dyn Worker>,
+    pub body: Body,
     /// The generation has ended, so its actor is not to be restarted.
     pub is_retired: Arc<AtomicBool>,
 }
@@ -44,6 +44,8 @@ pub enum SubagentMessage {
     Stop(Instant),
     /// Close the worktree, now that nothing works in it, and confirm that by the same deadline.
     CloseWorktree(Instant),
+    /// Drop the worker, which only waits, and go.
+    Hibernate,
     StartChild(Subagent),
     WorkerPanicked(String),
 }
@@ -60,12 +62,18 @@ pub struct SubagentState {
 impl ChildSpec for Subagent {
     /// Whether the generation goes on, and after what pause, is its session's to say: even one that
     /// has crashed too often needs an actor, to stop its tools and its children.
-    fn on_exit(&self, cause: String) -> bool {
-        let is_wanted = !self.is_retired.load(SeqCst);
-        if is_wanted {
-            self.report_crash(cause);
+    fn on_exit(&self, exit: Exit) -> bool {
+        match exit {
+            _ if self.is_retired.load(SeqCst) => false,
+            Exit::Normal => {
+                self.run.tell(Progress::Hibernated);
+                false
+            }
+            Exit::Abnormal(cause) => {
+                self.report_crash(cause);
+                true
+            }
         }
-        is_wanted
     }
 }
 
@@ -80,9 +88,9 @@ impl Subagent {
         myself: ActorRef<SubagentMessage>,
         inbox: Arc<Inbox>,
     ) -> AbortOnDropHandle<()> {
-        let (run, worker) = (self.run.clone(), self.worker.clone());
+        let (run, body) = (self.run.clone(), self.body.clone());
         let work = async move {
-            if let Err(panic) = AssertUnwindSafe(worker::drive(run, worker, inbox))
+            if let Err(panic) = AssertUnwindSafe(worker::drive(run, body, inbox))
                 .catch_unwind()
                 .await
             {
@@ -137,6 +145,11 @@ impl Actor for Subagent {
             SubagentMessage::Stop(deadline) => state.tear_down(stop(self.run.clone(), deadline)),
             SubagentMessage::CloseWorktree(deadline) => {
                 state.tear_down(close_worktree(self.run.clone(), deadline))
+            }
+            SubagentMessage::Hibernate => {
+                state.task.abort();
+                self.run.live_view.transcript.lock().take();
+                myself.stop(Some(NORMAL.into()));
             }
             SubagentMessage::StartChild(child) => state.children.start(&myself, child).await?,
             SubagentMessage::WorkerPanicked(_) if state.is_stopping => {}

@@ -25,7 +25,7 @@ use super::{
     archivist::{Archivist, ArchivistMessage, StoreAccess},
     children,
     semaphore::{Semaphore, SemaphoreMessage},
-    session::{Loaded, Services, Session, Workers},
+    session::{Bodies, Loaded, Services, Session},
 };
 use crate::{
     client::SessionPort,
@@ -76,7 +76,7 @@ local_message!(SupervisorMessage);
 
 pub struct OpenRequest {
     pub options: Options,
-    pub workers: Workers,
+    pub bodies: Bodies,
     pub span: Span,
     pub reply: oneshot::Sender<Result<Arc<OpenSession>>>,
 }
@@ -445,9 +445,9 @@ fn load(
     access: Arc<StoreAccess>,
     request: &OpenRequest,
 ) -> impl Future<Output = Result<Option<Box<Loaded>>>> + use<> {
-    let (options, workers, span) = (
+    let (options, bodies, span) = (
         request.options.clone(),
-        request.workers.clone(),
+        request.bodies.clone(),
         request.span.clone(),
     );
     async move {
@@ -478,7 +478,7 @@ fn load(
         Ok(Some(Box::new(Loaded {
             machine,
             env,
-            workers,
+            bodies,
             access,
             definitions,
             span,

@@ -2,6 +2,9 @@
 
 use std::{fmt, path::PathBuf, pin::Pin, sync::Arc, time::Duration};
 
+use schemars::JsonSchema;
+use serde::{Serialize, de::DeserializeOwned};
+
 use super::{
     handle::Handle,
     root::{Root, RootOptions, Storage},
@@ -9,9 +12,9 @@ use super::{
     supervisor::Supervisor,
 };
 use crate::{
-    actors::Workers,
+    actors::Bodies,
     config::Config,
-    environment::{Action, Options, Verdict},
+    environment::{Action, Options, Signature, Verdict},
     models::{Model, Models},
     protocol::{
         Agent, Bound, Code, Limits, Party, Place, RestartPolicy, Result, SessionId, Thinking,
@@ -19,7 +22,10 @@ use crate::{
     },
     store::{Retention, Store},
     tools::{Tool, ToolSource},
-    worker::Worker,
+    worker::{
+        Body, Worker,
+        function::{self, AgentContext, AgentResult, Function},
+    },
 };
 
 /// How often a session that waits for its lock tries again.
@@ -30,7 +36,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(50);
 #[must_use = "call `start`"]
 pub struct SupervisorBuilder {
     options: Options,
-    workers: Workers,
+    bodies: Bodies,
     pub(crate) root: RootOptions,
     has_own_models: bool,
 }
@@ -43,7 +49,7 @@ pub struct SessionBuilder {
     root: Arc<Root>,
     id: Result<SessionId>,
     options: Options,
-    workers: Workers,
+    bodies: Bodies,
     has_own_models: bool,
     wait_for_lock: Duration,
 }
@@ -61,7 +67,7 @@ impl Supervisor {
             root: self.root.clone(),
             id: id.as_ref().parse(),
             options: self.root.options.clone(),
-            workers: self.root.workers.clone(),
+            bodies: self.root.bodies.clone(),
             has_own_models: false,
             wait_for_lock: Duration::ZERO,
         }
@@ -143,18 +149,66 @@ macro_rules! options {
         /// Adds an agent, in place of any built-in one or file of the same name. It cannot be
         /// spawned in a session that lacks a tool, agent, skill or model which it names.
         pub fn agent(mut self, agent: Agent) -> Self {
-            self.options.agents_with_workers.remove(&agent.name);
+            self.options.bodies.remove(&agent.name);
             self.options.agents.insert(agent.name.clone(), agent.into());
             self
         }
 
         /// Adds an agent whose body is `worker`, in place of the model loop.
         pub fn worker(self, agent: Agent, worker: impl Worker) -> Self {
+            self.body(agent, Body::Worker(Arc::new(worker)), None)
+        }
+
+        /// Adds an agent whose body is an async function. Hosts and models spawn it like any other, and
+        /// the agents that it runs through its [`AgentContext`] are its children.
+        ///
+        /// Its input is the prompt as JSON, and its output what [`Report::value`](crate::Report::value) gives. A
+        /// `String` is plain text either way. The agent's prompt and tools are not used, and its model is the one
+        /// that its children inherit.
+        ///
+        /// ```
+        /// use subagent::{Agent, Supervisor, Task};
+        ///
+        /// let summarise = Agent::new("summarise", "Sums up each of a list of files.");
+        /// let builder = Supervisor::builder().agent_fn(summarise, |cx, files: Vec<String>| async move {
+        ///     let tasks = files.iter().map(|file| Task::new("scout", format!("Sum up {file}.")));
+        ///     let reports = cx.map(tasks, 8).await?;
+        ///     Ok(Vec::from_iter(reports.into_iter().map(|report| report.output)))
+        /// });
+        /// ```
+        pub fn agent_fn<I, O, F>(
+            self,
+            mut agent: Agent,
+            function: impl Fn(AgentContext, I) -> F + Send + Sync + 'static,
+        ) -> Self
+        where
+            I: DeserializeOwned + JsonSchema + 'static,
+            O: Serialize + 'static,
+            F: Future<Output = AgentResult<O>> + Send + 'static,
+        {
+            agent.tools.clear();
+            let input = function::describe_input::<I>();
+            agent.description.extend(input.map(|it| format!(" {it}")));
+            let signature = Some(function::signature::<I, O>());
+            self.body(agent, Body::Function(Function::new(function)), signature)
+        }
+
+        fn body(self, agent: Agent, body: Body, signature: Option<Signature>) -> Self {
             let name = agent.name.clone();
             let mut builder = self.agent(agent);
-            builder.options.agents_with_workers.insert(name.clone());
-            builder.workers.insert(name, Arc::new(worker));
+            builder.options.bodies.insert(name.clone(), signature);
+            builder.bodies.insert(name, body);
             builder
+        }
+
+        /// Says that the host [lists](crate::Session::questions) and [answers](crate::Session::answer)
+        /// questions and approvals, so that they wait for it however long that takes.
+        ///
+        /// Otherwise an approval waits only while somebody holds [`approvals`](crate::Session::approvals),
+        /// and a question only where somebody can steer the work that asks it.
+        pub fn attended(mut self) -> Self {
+            self.options.is_attended = true;
+            self
         }
 
         /// Where agent files, skills, project context and settings come from. By default, nowhere.
@@ -255,7 +309,7 @@ impl SupervisorBuilder {
     /// # Errors
     /// If a limit, a tool's name or a grant is invalid, or the archive cannot be created.
     pub async fn start(self) -> Result<Supervisor> {
-        let root = Root::start(self.options, self.workers, self.root)
+        let root = Root::start(self.options, self.bodies, self.root)
             .await?
             .into();
         Ok(Supervisor { root })
@@ -283,7 +337,7 @@ impl IntoFuture for SessionBuilder {
             loop {
                 match self
                     .root
-                    .open(id.clone(), self.options.clone(), self.workers.clone())
+                    .open(id.clone(), self.options.clone(), self.bodies.clone())
                     .await
                 {
                     // A thread that blocks on the lock could not be cancelled.

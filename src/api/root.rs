@@ -10,7 +10,7 @@ use ractor::{Actor, ActorCell, ActorRef};
 use tokio::sync::oneshot;
 
 use crate::{
-    actors::{OpenRequest, OpenSession, Supervisor, SupervisorMessage, SupervisorStatus, Workers},
+    actors::{Bodies, OpenRequest, OpenSession, Supervisor, SupervisorMessage, SupervisorStatus},
     environment::{Clock, Options, Shared},
     protocol::{Code, Error, Result, SessionId},
     store::{Disk, FolderStore, Guarded, Retention, Store},
@@ -37,7 +37,7 @@ pub enum Storage {
 pub struct Root {
     /// What each session begins with.
     pub options: Options,
-    pub workers: Workers,
+    pub bodies: Bodies,
     pub shared: Arc<Shared>,
     pub actor: ActorRef<SupervisorMessage>,
     status: Arc<SupervisorStatus>,
@@ -48,7 +48,7 @@ fn closed(_: impl Sized) -> Error {
 }
 
 impl Root {
-    pub async fn start(options: Options, workers: Workers, root: RootOptions) -> Result<Self> {
+    pub async fn start(options: Options, bodies: Bodies, root: RootOptions) -> Result<Self> {
         options.check()?;
         if root.max_concurrent == Some(0) {
             return Err(Code::InvalidRequest.with("max_concurrent must be above 0"));
@@ -92,7 +92,7 @@ impl Root {
         let actor = spawned.map_err(closed)?.0;
         Ok(Self {
             options,
-            workers,
+            bodies,
             shared,
             actor,
             status,
@@ -103,7 +103,7 @@ impl Root {
         &self,
         id: SessionId,
         options: Options,
-        workers: Workers,
+        bodies: Bodies,
     ) -> Result<Arc<OpenSession>> {
         // A session outlives whatever the caller is doing, so it is no part of that.
         let span = tracing::info_span!(parent: None, "session", gen_ai.conversation.id = %id);
@@ -111,7 +111,7 @@ impl Root {
         let (reply, opened) = oneshot::channel();
         let request = OpenRequest {
             options,
-            workers,
+            bodies,
             span,
             reply,
         };

@@ -13,11 +13,10 @@ use super::{
     subagent::Subagent,
 };
 use crate::{
-    client::{Begun, Delta, Subscription},
-    environment::Approvals,
+    client::{Approvals, Begun, Delta, Subscription},
     protocol::{
-        Agent, Awaited, Event, Info, Notice, Party, Report, Result, SessionId, Snapshot,
-        SubagentId, Task, Usage, WaitFor,
+        Agent, Answer, Awaited, Event, Info, Notice, Party, Question, QuestionId, Report, Result,
+        SessionId, Snapshot, SubagentId, Task, Usage, WaitFor,
         session::{Listing, Patience, Precedents, SpawnJoin},
     },
     worker::delegation::{Audience, Delegation},
@@ -73,13 +72,14 @@ impl Session {
     /// If the future is dropped, the subagent goes on, and its record stays until it has ended and
     /// another needs the place. In a full session a `run` waits for the place of such a one.
     ///
+    /// It cannot steer, so a question for the host waits only in an [attended](crate::SessionBuilder::attended) session.
+    ///
     /// Give the task a [`key`](Task::key), and running it again gives the same result: after a
     /// dropped future, after a crash, when that continues it, and after it has returned.
     pub async fn run(&self, task: Task) -> Result<Report> {
         let join = SpawnJoin {
             awaited: Awaited::Run,
             again: false,
-            cancels_if_abandoned: false,
             patience: Patience::default(),
         };
         let report = self
@@ -105,7 +105,7 @@ impl Session {
     }
 
     /// Waits for all or any of these top-level subagents, for at most `limit`, and collects those
-    /// that have ended.
+    /// that have ended. A [question](Info::question) for the host from one of them ends the wait too.
     pub async fn join(
         &self,
         ids: impl IntoIterator<Item = SubagentId>,
@@ -243,10 +243,26 @@ impl Session {
         self.handle.client.port.deltas.subscribe()
     }
 
-    /// Takes the questions that the policy hook [asks](crate::Verdict::Ask), from any earlier
-    /// holder. While nobody holds them, such calls are denied at once.
+    /// The questions and approvals that are open, oldest first, at any depth. Those of work that was cut
+    /// off are among them.
+    pub async fn questions(&self) -> Result<Vec<Arc<Question>>> {
+        self.handle.client.questions().await
+    }
+
+    /// Answers a question or an approval, whomever it was for. Work that was cut off gets the answer when
+    /// it is [continued](Self::continue_interrupted).
+    ///
+    /// # Errors
+    /// [`Code::NotFound`](crate::Code::NotFound) if it is not open, and
+    /// [`Code::InvalidRequest`](crate::Code::InvalidRequest) for the wrong kind of answer.
+    pub async fn answer(&self, id: QuestionId, answer: impl Into<Answer>) -> Result<()> {
+        self.handle.client.answer(id, answer.into()).await
+    }
+
+    /// Takes the approvals that the policy hook [asks for](crate::Verdict::Ask), from any earlier holder. While
+    /// nobody holds them, such calls are denied at once, unless the session is [attended](crate::SessionBuilder::attended).
     pub fn approvals(&self) -> Approvals {
-        self.handle.client.port.approvals()
+        Approvals::new(self.handle.client.port.clone())
     }
 
     /// All that the session has ever used. Removing, restoring and reopening keep it.

@@ -39,6 +39,8 @@ impl Subagent {
 
     /// Waits for the end of its current generation, and collects it. A failure is in the report,
     /// and joining again gives the same one.
+    ///
+    /// While it has a [question](Info::question) for the host, this returns with that instead.
     pub async fn join(&self) -> Result<Report> {
         if let Some(report) = &self.earlier {
             return Ok(Report::clone(report));
@@ -52,6 +54,8 @@ impl Subagent {
 
     /// Sends a message that enters its history after the current tool calls. If the generation
     /// ends first, the message is in [`Info::undelivered`].
+    ///
+    /// While it has a [question](Info::question), the message is the answer to that.
     pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
         self.handle
             .client

@@ -109,6 +109,11 @@ impl Client {
         }
     }
 
+    /// Spawns and waits, for a task without a key. It collects nothing.
+    pub async fn spawn_and_wait(&self, task: Task, join: SpawnJoin) -> Result<Seen> {
+        reply_of!(self.send_spawn(task, Some(join)).await?, Reply::Joined(mut waited) => waited.seen.remove(0))
+    }
+
     async fn send_spawn(&self, mut task: Task, join: Option<SpawnJoin>) -> Result<Reply> {
         let keyed = task.keyed();
         self.continue_keyed(keyed.as_ref()).await?;
@@ -117,6 +122,7 @@ impl Client {
             max_records: task.flat.then_some(flat::MAX_RECORDS),
             label: task.label.unwrap_or(task.agent),
             keyed,
+            step: task.step,
             join,
         });
         drop(task.prompt);
@@ -248,6 +254,13 @@ impl Client {
         };
         let ceiling = ceiling.transpose()?.flatten();
         let mut work = self.plan_first(origin, ceiling.as_ref(), &task).await?;
+        if work.setup.is_function() {
+            let message = format!(
+                "{} is a function, and so cannot be the main agent: spawn it",
+                task.agent
+            );
+            return Err(Code::InvalidRequest.with(message));
+        }
         let Some(last) = last.filter(|last| last.latest.has_ended()) else {
             return Ok(work);
         };
@@ -314,6 +327,10 @@ impl Client {
         let definitions = self.definitions().await;
         let planner = self.planner(&definitions, ceiling.as_ref());
         let setup = planner.next(&last)?;
+        prompt
+            .as_ref()
+            .map(|it| planner.check_input(&setup, it))
+            .transpose()?;
         let transcript = self.read_history(&record).await?;
         Ok(Plan {
             run: Uuid::now_v7(),

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     protocol::{
-        Bounds, Caller, Event, Info, Inspection, Notice, Party, Result, Setup, Snapshot,
-        SubagentId, Usage,
+        Answer, Bounds, Caller, Code, Event, Info, Inspection, Notice, Party, Question, QuestionId,
+        Result, Setup, Snapshot, SubagentId, Usage,
         ports::ToSession,
-        session::{Command, Input, Listing, Reply, Seen},
+        session::{Ask, Command, Input, Listing, Reply, Seen},
         text,
     },
     store,
@@ -76,12 +76,16 @@ impl Client {
 
     pub fn info(&self, seen: &Seen) -> Info {
         let env = &self.port.env;
-        (seen.record).info(
+        let info = (seen.record).info(
             seen.depth,
             self.caller,
             env.shared.clock.now(),
             env.store.folder(),
-        )
+        );
+        Info {
+            question: seen.question.clone(),
+            ..info
+        }
     }
 
     pub fn infos(&self, seen: &[Seen]) -> Vec<Info> {
@@ -151,6 +155,42 @@ impl Client {
 
     pub async fn notices(&self) -> Result<Vec<Notice>> {
         Ok(reply_of!(self.take(Command::TakeNotices).await?, Reply::Notices(notices) => notices))
+    }
+
+    /// Waits for the answer to the question with this key, and asks that first if `ask` has its text.
+    pub async fn ask(&self, ask: Ask) -> Result<Option<Answer>> {
+        Ok(reply_of!(self.call(Command::Ask(ask.into())).await?, Reply::Answer(answer) => answer))
+    }
+
+    /// The same for a question that is no approval.
+    pub async fn ask_for_text(&self, key: Arc<str>, text: Arc<str>) -> Result<String> {
+        match self
+            .ask(Ask {
+                key,
+                text: Some(text),
+                call: None,
+            })
+            .await?
+        {
+            Some(Answer::Text(text)) => Ok(text.to_string()),
+            Some(Answer::Deny(why)) => {
+                Err(Code::Unanswered.with(format!("there is no answer: {why}")))
+            }
+            other => unreachable!("a question has had the answer {other:?}"),
+        }
+    }
+
+    pub async fn answer(&self, id: QuestionId, answer: Answer) -> Result<()> {
+        self.call(Command::Answer(id, answer)).await.map(drop)
+    }
+
+    pub async fn questions(&self) -> Result<Vec<Arc<Question>>> {
+        Ok(reply_of!(self.call(Command::Questions).await?, Reply::Questions(all) => all))
+    }
+
+    /// Has the caller count as waiting for a steering message, until the future is dropped.
+    pub async fn await_steer(&self) -> Result<()> {
+        self.call(Command::AwaitSteer).await.map(drop)
     }
 
     pub async fn expire(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::calls::{Client, reply_of};
 use crate::protocol::{
-    Report, Result, SubagentId, WaitFor, millis,
+    Report, Result, RunId, SubagentId, WaitFor, millis,
     session::{Command, Join, Patience, Reply, Seen, Waited},
 };
 
@@ -26,15 +26,29 @@ impl Client {
         let patience = Patience {
             limit_ms: limit.map(millis::of),
             ends_at_steer: true,
+            ends_at_question: true,
+            cancels_if_abandoned: false,
         };
-        let joined = self
-            .call(Command::Join(Join {
-                ids,
-                wait_for,
-                patience,
-            }))
+        self.join(Join {
+            ids,
+            wait_for,
+            patience,
+        })
+        .await
+    }
+
+    pub async fn join(&self, join: Join) -> Result<Waited> {
+        Ok(reply_of!(self.call(Command::Join(join)).await?, Reply::Joined(waited) => waited))
+    }
+
+    /// Sets the caller's receipts at once, also where it is a tool call, whose result will not show them.
+    pub async fn acknowledge(&self, runs: Vec<RunId>) -> Result<()> {
+        let (_, ticket) = self
+            .port
+            .call(self.caller, None, Command::Collect(runs))
             .await?;
-        Ok(reply_of!(joined, Reply::Joined(waited) => waited))
+        ticket.confirm();
+        Ok(())
     }
 
     /// The second half of a join or a cancel: reads the outputs of those that have ended, and then

@@ -3,15 +3,18 @@
 //! A client does the slow parts of a call, such as planning and reading from the store, before or
 //! after the one [command](crate::protocol::session::Command) in which the session decides.
 
+mod approvals;
 mod begin;
 mod calls;
 mod feed;
 mod fork;
 mod join;
 mod live;
+mod open_approvals;
 mod output;
 mod port;
 
+pub use approvals::{Approval, Approvals};
 pub(crate) use begin::Begun;
 pub(crate) use calls::{Client, ToolCaller};
 pub(crate) use feed::Feed;

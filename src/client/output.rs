@@ -16,7 +16,7 @@ impl Client {
 
     /// Shows up to `max_bytes` of the output of one that has ended, or of its preview if the store
     /// has lost the whole. A read that may work later is an error, and collects nothing.
-    pub(super) async fn report(&self, seen: &Seen, max_bytes: usize) -> Result<Report> {
+    pub async fn report(&self, seen: &Seen, max_bytes: usize) -> Result<Report> {
         let info = self.info(seen);
         let Some(preview) = info.preview.as_deref().filter(|_| info.status.has_ended()) else {
             return Ok(Report { info, output: None });
@@ -38,19 +38,28 @@ impl Client {
     /// The report of work that a key had done, and whose record is gone.
     pub async fn earlier_report(&self, key: KeyHash) -> Result<Report> {
         let env = &self.port.env;
-        let KeptReport { record, output } =
-            env.store.report(&env.id, key).await.map_err(|error| {
-                error.code.with(format!(
-                    "the task with this key has run, and its report cannot be read: {error}"
-                ))
-            })?;
-        let depth = usize::from(record.id != SubagentId::MAIN);
+        let kept = env.store.report(&env.id, key).await.map_err(|error| {
+            error.code.with(format!(
+                "the task with this key has run, and its report cannot be read: {error}"
+            ))
+        })?;
+        self.kept_report(usize::from(kept.record.id != SubagentId::MAIN), kept)
+            .await
+    }
+
+    /// A report that has outlived its record, or may do so.
+    pub async fn kept_report(
+        &self,
+        depth: usize,
+        KeptReport { record, output }: KeptReport,
+    ) -> Result<Report> {
         let mut report = self
             .report(
                 &Seen {
                     record,
                     depth,
                     output,
+                    question: None,
                 },
                 usize::MAX,
             )

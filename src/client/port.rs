@@ -9,18 +9,19 @@ use std::{
 };
 
 use dashmap::DashMap;
-use parking_lot::Mutex;
 use ractor::{ActorRef, ActorStatus};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::{
     feed::Feed,
     live::{Delta, LiveView},
+    open_approvals::OpenApprovals,
 };
 use crate::{
-    environment::{Approval, Approvals, Environment},
+    environment::Environment,
     protocol::{
-        Caller, Code, Error, Event, History, Result, SubagentId, Transcript, millis,
+        Caller, Code, Error, Event, Fact, History, Question, Result, SubagentId, Transcript,
+        millis,
         ports::ToSession,
         session::{self, Call, CallId, Command, Directive, Input, Progress, Reply, RunKey},
     },
@@ -44,7 +45,7 @@ pub struct SessionPort {
     actor: ActorRef<ToSession>,
     calls: AtomicU64,
     is_closing: AtomicBool,
-    approver: Mutex<Option<mpsc::Sender<Approval>>>,
+    pub(super) approvals: watch::Sender<OpenApprovals>,
     /// For calls that wait for the store, and for joins and stops, which a slow store must not hold up.
     commit_permits: Arc<Semaphore>,
     stop_permits: Arc<Semaphore>,
@@ -76,7 +77,11 @@ impl Drop for Ticket<'_> {
 }
 
 impl SessionPort {
-    pub fn new(actor: ActorRef<ToSession>, env: Environment) -> Self {
+    pub fn new(
+        actor: ActorRef<ToSession>,
+        env: Environment,
+        questions: Vec<Arc<Question>>,
+    ) -> Self {
         Self {
             env,
             events: Feed::default(),
@@ -87,7 +92,7 @@ impl SessionPort {
             actor,
             calls: AtomicU64::new(0),
             is_closing: AtomicBool::new(false),
-            approver: Mutex::default(),
+            approvals: watch::Sender::new(OpenApprovals::new(questions)),
             commit_permits: Semaphore::new(MAX_CALLS).into(),
             stop_permits: Semaphore::new(MAX_CALLS).into(),
         }
@@ -129,6 +134,17 @@ impl SessionPort {
         Ok((replied.await.map_err(|_| self.closed())??, ticket))
     }
 
+    /// Sends a command whose reply nobody wants.
+    pub fn post(&self, caller: Caller, command: Command) {
+        let (id, tool_call) = (self.calls.fetch_add(1, Relaxed), None);
+        self.send(ToSession::Input(Input::Command(Call {
+            id,
+            caller,
+            tool_call,
+            command,
+        })));
+    }
+
     /// Reports a step of a generation's work.
     pub fn tell(&self, run: RunKey, progress: Progress) {
         self.send(ToSession::Input(Input::Progress(run, None, progress)));
@@ -168,23 +184,19 @@ impl SessionPort {
         self.send(ToSession::Input(Input::Close { drain_ms }));
     }
 
-    pub fn approvals(&self) -> Approvals {
-        let (approver, approvals) = mpsc::channel(64);
-        *self.approver.lock() = Some(approver).filter(|_| !self.is_closing());
-        Approvals(approvals)
-    }
-
-    pub fn approver(&self) -> Option<mpsc::Sender<Approval>> {
-        self.approver
-            .lock()
-            .clone()
-            .filter(|approver| !approver.is_closed())
+    /// Tells subscribers of a fact that is committed.
+    pub fn publish(&self, fact: &Fact) {
+        if let Some(change) = OpenApprovals::change(&fact.kind) {
+            self.approvals.send_modify(change);
+        }
+        self.events.send(|| fact.event().into());
     }
 
     /// The session's actor is gone, so nothing more will come from it.
     pub fn hang_up(&self) {
         self.is_closing.store(true, Relaxed);
-        self.approver.lock().take();
+        self.approvals
+            .send_modify(|all| (all.open, all.holder) = Default::default());
         self.events.close();
         self.deltas.close();
         self.live_views.clear();

@@ -3,7 +3,7 @@
 
 use super::spelling::{fold, is_near};
 use crate::protocol::{
-    BUILT_IN_TOOLS, DELEGATE_TOOL, DELEGATION_TOOLS, SUBAGENT_TOOL, text::some_of,
+    ASK_TOOL, BUILT_IN_TOOLS, DELEGATE_TOOL, DELEGATION_TOOLS, SUBAGENT_TOOL, text::some_of,
 };
 
 /// Claude Code's names for our tools, where more than the case differs. One of its names may
@@ -135,6 +135,7 @@ fn spellings(host: &[String]) -> impl Iterator<Item = (&str, &str)> {
     let names = host.iter().map(String::as_str).chain(BUILT_IN_TOOLS);
     names
         .chain(DELEGATION_TOOLS)
+        .chain([ASK_TOOL])
         .map(|name| (name, name))
         .chain(ALIASES)
 }

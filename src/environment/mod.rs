@@ -11,9 +11,9 @@ mod toolbox;
 
 pub(crate) use clock::Clock;
 pub(crate) use directories::Directories;
-pub(crate) use options::Options;
+pub(crate) use options::{Options, Signature};
 pub(crate) use plan::{Parent, Planner};
 pub(crate) use policy::judge;
-pub use policy::{Action, Approval, Approvals, Verdict};
+pub use policy::{Action, Verdict};
 pub(crate) use session::{Environment, Shared};
 pub(crate) use toolbox::{CallEffect, Offered};

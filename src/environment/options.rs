@@ -1,18 +1,12 @@
 //! What a builder gathers.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    path::PathBuf,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use super::{policy::Policy, toolbox::Toolbox};
 use crate::{
     config::Config,
     models::Models,
-    protocol::{Agent, Bound, Limits, RestartPolicy, Result, Thinking},
+    protocol::{Agent, Bound, Limits, RestartPolicy, Result, Returns, Thinking},
     tools::Values,
 };
 
@@ -23,8 +17,9 @@ pub struct Options {
     pub thinking: Option<Thinking>,
     pub toolbox: Toolbox,
     pub agents: BTreeMap<String, Arc<Agent>>,
-    /// The agents whose body is a worker of the host's.
-    pub agents_with_workers: BTreeSet<String>,
+    /// The agents whose body is the host's own, each with its signature if that is a function.
+    pub bodies: BTreeMap<String, Option<Signature>>,
+    pub is_attended: bool,
     pub config: Config,
     /// Without these, those of the settings in `config` apply.
     pub limits: Option<Limits>,
@@ -36,6 +31,14 @@ pub struct Options {
     /// How long a key outlives its record, unless that is the default.
     pub key_lifetime: Option<Duration>,
     pub restart: RestartPolicy,
+}
+
+/// What a function takes and gives.
+#[derive(Clone, Copy)]
+pub struct Signature {
+    /// Says why a prompt is not its input.
+    pub check: fn(&str) -> Result<(), String>,
+    pub returns: Returns,
 }
 
 impl Options {

@@ -106,7 +106,13 @@ impl Planner<'_> {
         let is_under_main = self.parent.is_some_and(|it| it.is_main_agent);
         let has_default_model =
             named.is_none() && parent.is_none_or(|it| is_under_main || it.has_default_model);
-        let has_own_worker = self.env.options.agents_with_workers.contains(&agent.name);
+        let body = self
+            .env
+            .options
+            .bodies
+            .get(&agent.name)
+            .filter(|_| self.is_from_code(agent));
+        let has_own_worker = body.is_some();
         let models = &self.env.options.models;
         let model = match (named, parent.filter(|it| !it.model.is_empty())) {
             (Some(model), _) => Some(model),
@@ -122,6 +128,7 @@ impl Planner<'_> {
             agent: agent.name.as_str().into(),
             model: model.map(|it| it.info().name.clone()).unwrap_or_default(),
             has_own_worker,
+            function: body.and_then(|it| Some(it.as_ref()?.returns)),
             thinking: task.thinking.or(agent.thinking).or(inherited),
             disallowed_tools: agent.disallowed_tools.clone(),
             cwd: task.cwd.clone(),
@@ -150,7 +157,12 @@ impl Planner<'_> {
             .toolbox
             .cut(&agent.tools, self.grant(), &mut setup);
         self.remember_output_type(task);
-        let system = self.system(agent, &setup)?;
+        self.check_input(&setup, &task.prompt)?;
+        let system = if setup.is_function() {
+            Arc::default()
+        } else {
+            self.system(agent, &setup)?
+        };
         Ok((self.check(setup)?, system))
     }
 
@@ -210,6 +222,23 @@ impl Planner<'_> {
         Ok((self.next(&setup)?, notes))
     }
 
+    /// Refuses a prompt that the function of `setup`, if it has one, could not take.
+    pub fn check_input(&self, setup: &Setup, prompt: &str) -> Result<()> {
+        let body = self
+            .env
+            .options
+            .bodies
+            .get(&*setup.agent)
+            .filter(|_| setup.is_function());
+        let checked = body
+            .copied()
+            .flatten()
+            .map_or(Ok(()), |it| (it.check)(prompt));
+        checked.map_err(|why| {
+            Code::InvalidRequest.with(format!("the prompt for {} {why}", setup.agent))
+        })
+    }
+
     fn remember_output_type(&self, task: &Task) {
         if let Some(output_type) = task.output_type {
             self.env
@@ -257,13 +286,24 @@ impl Planner<'_> {
     /// The setup of a follow-up: the same, within what the session has and grants now.
     pub fn next(&self, last: &Setup) -> Result<Arc<Setup>> {
         let (mut setup, options) = (last.clone(), &self.env.options);
-        if last.has_own_worker && !options.agents_with_workers.contains(&*last.agent) {
+        let body = options.bodies.get(&*last.agent);
+        if last.has_own_worker && body.is_none_or(|it| it.is_some() != last.is_function()) {
+            let (agent, kind) = (
+                &last.agent,
+                if last.is_function() {
+                    "function"
+                } else {
+                    "worker"
+                },
+            );
             let message = format!(
-                "the agent {} had a worker of its own, and the session has none for it",
-                last.agent
+                "the agent {agent} had a {kind} of its own, and the session has none for it"
             );
             return Err(Code::UnknownAgent.with(message));
         }
+        setup.function = body
+            .filter(|_| last.has_own_worker)
+            .and_then(|it| Some(it.as_ref()?.returns));
         let wanted = last.tools.iter().chain(&last.withheld_tools);
         options.toolbox.cut(wanted, self.grant(), &mut setup);
         self.check(setup)

@@ -3,7 +3,6 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
-use tokio::sync::{mpsc, oneshot};
 
 use crate::protocol::Place;
 
@@ -38,8 +37,9 @@ pub enum Verdict {
     Allow,
     /// No, for this reason. A tool call gets it as its result; a request fails its generation.
     Deny(String),
-    /// Put this question to whoever holds [`Session::approvals`](crate::Session::approvals).
-    /// If nobody does, or the action is a request, it is denied.
+    /// Have the call wait for an approval, with this [`Question`](crate::Question). It is denied if the action is a
+    /// request, or the session is not [attended](crate::SupervisorBuilder::attended) and nobody holds its
+    /// [`approvals`](crate::Session::approvals).
     Ask(String),
 }
 
@@ -69,43 +69,5 @@ async fn ask(policy: &Policy, place: &Place, action: Action) -> Verdict {
             crate::protocol::text::panic_message(&*panic)
         )),
         Err(_) => Verdict::Deny(format!("the policy hook gave no verdict in {PATIENCE:?}")),
-    }
-}
-
-/// A tool call that waits for a yes or a no. Dropping it is a no.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Approval {
-    /// The session and subagent that make the call.
-    pub place: Place,
-    /// The name of the tool.
-    pub tool: String,
-    /// The JSON text that the model wrote.
-    pub arguments: String,
-    /// What the policy hook asked.
-    pub question: String,
-    pub(crate) answer: oneshot::Sender<bool>,
-}
-
-impl Approval {
-    /// Lets the call run, or refuses it.
-    pub fn answer(self, allow: bool) {
-        let _ = self.answer.send(allow);
-    }
-
-    /// Whether the call has stopped waiting, as when its subagent was cancelled.
-    pub fn is_withdrawn(&self) -> bool {
-        self.answer.is_closed()
-    }
-}
-
-/// The questions of one session. There is at most one for each tool call that is waiting.
-#[derive(Debug)]
-pub struct Approvals(pub(crate) mpsc::Receiver<Approval>);
-
-impl Approvals {
-    /// The next question, or `None` once the session is closed or another has taken over.
-    pub async fn recv(&mut self) -> Option<Approval> {
-        self.0.recv().await
     }
 }

@@ -127,6 +127,7 @@ impl Environment {
             restart: options.restart,
             key_lifetime_ms: millis::of(options.key_lifetime.unwrap_or(DEFAULT_KEY_LIFETIME)),
             run_folders: self.store.folder().map(Into::into),
+            is_attended: options.is_attended,
             shares_runs: self.store.is_durable(),
             max_history_bytes: self.store.max_history_bytes(),
         }

@@ -3,7 +3,9 @@
 use std::{borrow::Cow, sync::Arc};
 
 use crate::{
-    protocol::{Code, DELEGATION_TOOLS, Result, Setup, ToolDefinition, names_tool, narrower, text},
+    protocol::{
+        ASK_TOOL, Code, DELEGATION_TOOLS, Result, Setup, ToolDefinition, names_tool, narrower, text,
+    },
     tools::{self, Tool, ToolSource},
 };
 
@@ -25,7 +27,7 @@ pub enum CallEffect {
     Changes,
     /// It starts, steers or stops children.
     Manages,
-    /// It only waits for children, so it can be taken up again after a crash.
+    /// It only waits, for children or an answer, so it can be taken up again after a crash.
     Waits,
 }
 
@@ -109,7 +111,13 @@ impl Toolbox {
     pub fn unknown<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
         let existing = self.existing();
         let exists = |wanted: &str| existing.iter().any(|name| narrower(wanted, name).is_some());
-        (names.into_iter()).find(|name| !is_delegation(name) && !exists(name))
+        (names.into_iter()).find(|name| !self.is_runtimes(name) && !exists(name))
+    }
+
+    /// Whether the runtime itself provides the tool of this name, which then needs no grant.
+    pub fn is_runtimes(&self, name: &str) -> bool {
+        is_delegation(name)
+            || name == ASK_TOOL && self.tools.iter().all(|it| it.definition.name != name)
     }
 
     /// The tools that exist, for an error.
@@ -147,7 +155,7 @@ impl Toolbox {
             let granted = offered
                 .flat_map(|name| grant.iter().filter_map(move |grant| narrower(name, grant)));
             let mut granted = granted
-                .chain(is_delegation(want).then_some(want.as_str()))
+                .chain(self.is_runtimes(want).then_some(want.as_str()))
                 .peekable();
             if granted.peek().is_none() && want != "*" {
                 withheld.push(want.clone());
@@ -161,7 +169,7 @@ impl Toolbox {
         (setup.tools, setup.withheld_tools) = (tools, withheld);
     }
 
-    /// The tools of `setup`, other than those that delegate. This starts the sources that it needs.
+    /// The tools of `setup`, other than the runtime's own. This starts the sources that it needs.
     ///
     /// If `strict`, a disallowed tool that its source lacks is an error: it may be misspelt.
     pub async fn equip(&self, setup: &Setup, strict: bool) -> Result<Vec<Offered>, String> {
@@ -197,7 +205,7 @@ impl Toolbox {
         }
         let is_there = |name: &&String| {
             name.ends_with('*')
-                || is_delegation(name)
+                || self.is_runtimes(name)
                 || tools
                     .iter()
                     .any(|offered| offered.definition.name == **name)

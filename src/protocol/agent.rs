@@ -12,6 +12,10 @@ pub const DELEGATE_TOOL: &str = "delegate";
 pub const SUBAGENT_TOOL: &str = "subagent";
 /// The tools that let an agent delegate. They need no grant, and `*` stands for neither.
 pub const DELEGATION_TOOLS: [&str; 2] = [DELEGATE_TOOL, SUBAGENT_TOOL];
+/// The tool that puts a question to whoever is above. It needs no grant, and `*` does not stand for it.
+/// A host's own tool of this name takes its place.
+pub(crate) const ASK_TOOL: &str = "ask";
+
 /// What a fork's spawn calls its parent's agent, whose name a model may not know.
 pub(crate) const OWN_AGENT: &str = "self";
 /// The built-in tools that change nothing.
@@ -121,7 +125,7 @@ impl Agent {
         self
     }
 
-    /// Sets the tools. List `delegate`, `subagent` or both to let it delegate.
+    /// Sets the tools. List `delegate`, `subagent` or both to let it delegate, and `ask` to let it ask questions.
     pub fn tools(mut self, tools: impl IntoIterator<Item: Into<String>>) -> Self {
         self.tools = strings(tools);
         self

@@ -51,6 +51,12 @@ pub enum Code {
     /// The subagent of a `delegate` call did not complete. The message is for the model: it has
     /// the status, the failure and the partial output.
     NotCompleted,
+    /// A question was declined, or nobody is there to answer it.
+    Unanswered,
+    /// A function's step returned an error, whose message this has.
+    StepFailed,
+    /// A function's step was cut off, and may or may not have taken effect.
+    OutcomeUnknown,
     /// The archive cannot be read or written.
     Archive,
     /// Another supervisor has the session open.

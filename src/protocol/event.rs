@@ -5,7 +5,10 @@ use std::{path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{NoticeKind, Outcome, Party, RunId, Setup, SubagentId, Timestamp, Usage, Wait};
+use super::{
+    Answer, NoticeKind, Outcome, Party, Question, QuestionId, RunId, Setup, SubagentId, Timestamp,
+    Usage, Wait,
+};
 
 /// Something that happened in a session, as [`Session::subscribe`](crate::Session::subscribe) tells it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,7 +89,7 @@ pub enum EventKind {
         /// The length of the whole.
         bytes: usize,
     },
-    /// A tool call is about to run.
+    /// A tool call is about to run. A function's step counts as a call of `step`, with its key as the arguments.
     ToolStarted {
         /// Counts the calls of the generation, from 0.
         call: u32,
@@ -111,7 +114,7 @@ pub enum EventKind {
         /// The whole message.
         message: Arc<str>,
     },
-    /// Every waiting steering message, and any notices, entered its history.
+    /// The waiting steering messages, and any notices, entered its history. For a function, it is those that it read.
     Delivered,
     /// These steering messages were not delivered after all. Only journals of format 1 have this.
     Returned {
@@ -119,6 +122,29 @@ pub enum EventKind {
         messages: Vec<Arc<str>>,
         /// The last event for which its log still counts.
         upto: u64,
+    },
+    /// It has a question, or a call that needs an approval. This comes again, with the same id, if the
+    /// question is passed on to somebody further up.
+    Asked {
+        /// The question.
+        question: Arc<Question>,
+    },
+    /// The model that its question is for would have finished without answering, and was reminded.
+    Reminded {
+        /// The id of the question.
+        question_id: QuestionId,
+    },
+    /// Its question was answered or declined.
+    Answered {
+        /// The id of the question.
+        question_id: QuestionId,
+        /// The answer.
+        answer: Box<Answer>,
+    },
+    /// It has no more use for a question, whether or not that had an answer.
+    QuestionClosed {
+        /// The id of the question.
+        question_id: QuestionId,
     },
     /// Its old turns were replaced by a summary.
     Compacted,

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Awaited, Bounds, Event, EventKind, History, Keyed, SubagentId, Timestamp, Usage, Wait,
+    Awaited, Bounds, Event, EventKind, History, Keyed, SubagentId, Timestamp, Usage, Wait, is_zero,
 };
 
 /// One entry of a session's journal: an [`Event`], with whatever else a replay needs.
@@ -33,6 +33,10 @@ pub(crate) enum Detail {
     Estimate(Estimate),
     /// With `Waiting`.
     Wait(Wait),
+    /// With the first `Asked` of a question: what its subagent knows it by.
+    Key(Arc<str>),
+    /// With `Delivered`: how many steering messages, unless it is all of them.
+    Count(usize),
 }
 
 /// The terms on which a generation was accepted.
@@ -41,6 +45,10 @@ pub(crate) enum Detail {
 pub(crate) struct Terms {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub awaited: Option<Awaited>,
+    #[serde(skip_serializing_if = "is_zero", rename = "skipsParent")]
+    pub skips_parent: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub keyed: Option<Keyed>,
     /// The session's bounds, if those are not the ones under which the last generation began.
@@ -90,6 +98,8 @@ impl Fact {
     pub(crate) fn terms(&self) -> &Terms {
         static USUAL: Terms = Terms {
             awaited: None,
+            skips_parent: false,
+            step: None,
             keyed: None,
             bounds: None,
             ceiling: None,
@@ -105,6 +115,13 @@ impl Fact {
         match self.detail {
             Some(Detail::Estimate(estimate)) => Some(estimate),
             _ => None,
+        }
+    }
+
+    pub(crate) fn delivered(&self) -> usize {
+        match self.detail {
+            Some(Detail::Count(count)) => count,
+            _ => usize::MAX,
         }
     }
 

@@ -53,6 +53,10 @@ pub enum Reason {
     Archive,
     /// Failed: three answers did not match the output schema.
     InvalidOutput,
+    /// Failed: its function returned an error.
+    FunctionError,
+    /// Failed: its function does not fit the steps on record. It can be continued once that is mended.
+    Replay,
     /// Cancelled: a caller asked.
     Requested,
     /// Cancelled: an ancestor ended early.
@@ -76,18 +80,17 @@ impl Reason {
     pub fn status(self) -> Status {
         use Reason::*;
         match self {
-            ModelError | OutputLimit | EmptyReply | Crashed | Startup | Archive | InvalidOutput => {
-                Status::Failed
-            }
+            ModelError | OutputLimit | EmptyReply | Crashed | Startup | Archive | InvalidOutput
+            | FunctionError | Replay => Status::Failed,
             Requested | ParentEnded | SiblingFailed => Status::Cancelled,
             Deadline | MaxTurns | Budget | Shutdown | Interrupted => Status::Stopped,
         }
     }
 
-    /// Whether the work was cut off from outside, so that
+    /// Whether the work was cut off rather than finished with, so that
     /// [`Session::continue_interrupted`](crate::Session::continue_interrupted) carries it on.
     pub fn can_continue(self) -> bool {
-        matches!(self, Self::Shutdown | Self::Interrupted)
+        matches!(self, Self::Shutdown | Self::Interrupted | Self::Replay)
     }
 
     pub(crate) fn because(self, failure: impl AsRef<str>) -> Outcome {
@@ -133,14 +136,20 @@ impl Outcome {
 
 /// What a generation waits for. While it does, it holds no slot and its clock stands, and a crash
 /// or a drain leaves the wait to be taken up again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+///
+/// Of several at once, the first in this order is named, since somebody has to act on those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Wait {
+    /// The approval of a tool call.
+    Approval,
+    /// The answer to a [`Question`](crate::Question).
+    Answer,
     /// Subagents that it has started.
     Children,
-    /// The host's answer to an [`Approval`](crate::Approval).
-    Approval,
+    /// The [next steering message](crate::AgentContext::next_steer) for its function.
+    Steer,
     /// The end of a pause that its model's provider has asked for.
     Provider {
         /// The time at which it will ask again.

@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, path::Path, sync::Arc};
 
-use super::{Message, Notice, NoticeKind, Party, Record, text};
+use super::{Message, Notice, NoticeKind, Party, Question, Record, text};
 
 /// How many children a roster describes, and how many active ones it names at all.
 const ROSTER_LINES: usize = 20;
@@ -20,6 +20,13 @@ pub const CALL_AS_TEXT: &str = "Your last reply held a tool call as text, so it 
     the call properly, or give your final answer as plain text.";
 pub const WRAP_UP: &str = "You are almost out of turns or budget. Start nothing new: give your \
     final answer now, and say what is left undone.";
+
+pub const NOBODY_ANSWERS: &str = "nobody is there to answer";
+pub const NOBODY_APPROVES: &str = "it needs an approval, and there is nobody to ask";
+pub const NOT_APPROVED: &str = "it was not approved";
+
+/// The longest question that a model may ask, and the most of any that it is shown.
+pub const QUESTION_BYTES: usize = 4000;
 
 /// What sets the runtime's words apart from a caller's, for the model and for whoever reads along.
 const OPEN: &str = "<supervisor>\n";
@@ -112,6 +119,47 @@ pub fn notices(notices: &[Notice]) -> String {
         };
     }
     text + "</subagent-notices>"
+}
+
+/// The open questions for a model, which has just tried to finish if this `is_reminder`.
+pub fn questions(questions: &[Arc<Question>], is_reminder: bool) -> String {
+    let lines = String::from_iter(questions.iter().map(|it| asks(it) + "\n"));
+    let warning = if is_reminder {
+        " If you finish without, it gets no answer from you."
+    } else {
+        ""
+    };
+    format!(
+        "<subagent-questions>\n{lines}</subagent-questions>\nEach waits until you `steer` it with the answer.{warning}"
+    )
+}
+
+pub fn asks(question: &Question) -> String {
+    format!(
+        "{} asks: {}",
+        question.place.subagent,
+        quoted(&question_text(question))
+    )
+}
+
+pub fn question_text(question: &Question) -> String {
+    match text::head(&question.text, QUESTION_BYTES) {
+        start if start.len() < question.text.len() => format!("{start}…"),
+        whole => whole.into(),
+    }
+}
+
+/// What comes before the result of a call that was approved with other arguments.
+pub fn changed_arguments(arguments: &str) -> String {
+    let start = text::head(arguments, QUESTION_BYTES);
+    let rest = if start.len() < arguments.len() {
+        "…"
+    } else {
+        ""
+    };
+    format!(
+        "{OPEN}This call was approved with other arguments, and ran with those: {start}{rest}{CLOSE}\n"
+    )
 }
 
 /// Lists a model's children, for when it may have lost track of them: the active ones first, then

@@ -39,6 +39,8 @@ pub struct Task {
     pub(crate) key: Option<String>,
     pub(crate) output: Option<serde_json::Value>,
     pub(crate) output_type: Option<OutputType>,
+    /// Set by a function or a tool, in place of `key`.
+    pub(crate) step: Option<Arc<str>>,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
 }
@@ -52,6 +54,16 @@ pub(crate) enum Awaited {
     Run,
     /// The `delegate` call with this id, by which it finds its child again after a crash.
     Delegate(Arc<str>),
+    /// [`Children::run`](crate::Children::run), in a function or a tool.
+    Code,
+}
+
+/// How a function's value becomes its output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Returns {
+    Text,
+    Json,
 }
 
 /// An idempotency key, and the [fingerprint](Task::fingerprint) of the task that it was given with.
@@ -83,6 +95,19 @@ impl Task {
             prompt: prompt.into(),
             ..Self::default()
         }
+    }
+
+    /// A task whose prompt is `input` as JSON, which is what a [function](crate::SupervisorBuilder::agent_fn)
+    /// takes. A string stays as it is.
+    ///
+    /// # Errors
+    /// If JSON cannot hold `input`.
+    pub fn with_input(agent: impl Into<String>, input: &impl Serialize) -> Result<Self> {
+        let prompt = text::from_value(input);
+        let prompt = prompt.map_err(|error| {
+            Code::InvalidRequest.with(format!("the input is not JSON: {error}"))
+        })?;
+        Ok(Self::new(agent, prompt))
     }
 
     /// A [prompt](crate::Session::prompt) for the main agent, which stays the agent that it was.
@@ -178,7 +203,8 @@ impl Task {
     ///
     /// The same key gives the same subagent while that is on record, and its report for
     /// [a day](crate::SupervisorBuilder::remember_keys) after that, whatever the end state. The
-    /// key with another agent, prompt or directory is refused.
+    /// key with another agent, prompt or directory is refused. For the keys of a function's children, see
+    /// [`Children`](crate::Children).
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
         self
@@ -266,6 +292,9 @@ pub struct Setup {
     /// Its body is a [`Worker`](crate::worker::Worker) of the host's, and not the model loop.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_own_worker: bool,
+    /// Set if that body is a function.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) function: Option<Returns>,
     /// Its model is the session's default or the main agent's, since nobody named another.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_default_model: bool,
@@ -276,6 +305,11 @@ impl Setup {
     /// a list of its children, and is given neither.
     pub(crate) fn manages_children(&self) -> bool {
         self.has_tool(SUBAGENT_TOOL)
+    }
+
+    /// Whether its body is a [function](crate::SupervisorBuilder::agent_fn).
+    pub fn is_function(&self) -> bool {
+        self.function.is_some()
     }
 
     /// Whether the failure of one of its children cancels the others.

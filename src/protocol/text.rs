@@ -36,6 +36,12 @@ pub fn unfence(text: &str) -> &str {
         .map_or(text, |(_, body)| body.trim())
 }
 
+/// `value` as JSON, except that a string is without its quotes.
+pub fn from_value(value: &impl serde::Serialize) -> serde_json::Result<String> {
+    let json = serde_json::to_string(value)?;
+    Ok(serde_json::from_str(&json).unwrap_or(json))
+}
+
 /// Divides `room` among texts of these lengths: equally, with what short ones leave going to the rest.
 pub fn shares(lengths: &[usize], mut room: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..lengths.len()).collect();

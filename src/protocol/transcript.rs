@@ -28,7 +28,7 @@ pub(crate) enum Entry {
     ToolStart {
         call_id: String,
         tool: Arc<str>,
-        /// Set if the call only waits for children: the id under which it is taken up again.
+        /// Set if the call only waits: the id under which it is taken up again.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         wait: Option<Arc<str>>,
     },
@@ -49,6 +49,11 @@ pub(crate) enum Entry {
     File {
         path: String,
         stamp: u64,
+    },
+    /// A function's step has got this far. With `None` it counts as never begun.
+    Step {
+        key: Arc<str>,
+        state: Option<StepState>,
     },
     /// The whole conversation from here on, so that nothing before this need be read or kept.
     Checkpoint(Box<Transcript>),
@@ -84,6 +89,21 @@ pub struct Transcript {
     /// The stamps that the open calls' siblings have replaced, for a fork, which sees none of their results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     replaced: Vec<(String, u64)>,
+    /// What a function has recorded for its latest input, until it completes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) steps: BTreeMap<Arc<str>, StepState>,
+}
+
+/// How far a function's step has got. The end of a child counts as a step too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum StepState {
+    /// It may have had an effect.
+    Started,
+    /// With its value as JSON.
+    Done(Arc<str>),
+    /// With its error's message, or the child's report as JSON.
+    Failed(Arc<str>),
 }
 
 /// How far a tool call has got.
@@ -94,7 +114,7 @@ pub(crate) enum CallState {
     Unstarted,
     /// Its tool may have had an effect, so it never runs again.
     Started,
-    /// It waits for children under this id, and is taken up again after a crash.
+    /// It waits under this id, and is taken up again after a crash.
     Waiting(Arc<str>),
     Done(ToolResult),
 }
@@ -109,7 +129,13 @@ impl Transcript {
         match entry {
             Entry::System(system) => self.system = system,
             Entry::Prompt(prompt) => {
-                self.push(Message::User(prompt).into());
+                let prompt = Message::User(prompt);
+                // The same input again is a retry, which repeats only what has failed.
+                let last = self.messages.get(self.task).and_then(|it| it.typed());
+                (self.steps).retain(|_, state| {
+                    !matches!(state, StepState::Failed(_)) && last == prompt.typed()
+                });
+                self.push(prompt.into());
                 self.task = self.messages.len() - 1;
             }
             Entry::Message(message) => self.push(message),
@@ -122,13 +148,18 @@ impl Transcript {
             Entry::ToolResult(result) => {
                 self.advance(&result.call_id.clone(), CallState::Done(result));
             }
-            Entry::Answered {} => self.answered = true,
+            Entry::Answered {} => (self.answered, self.steps) = (true, BTreeMap::new()),
+            Entry::Step {
+                key,
+                state: Some(state),
+            } => _ = self.steps.insert(key, state),
+            Entry::Step { key, state: None } => _ = self.steps.remove(&key),
             Entry::Continued {} => {}
             Entry::Forked { messages } => {
                 self.messages.truncate(messages);
                 self.first = self.messages.len();
                 self.files.extend(self.replaced.drain(..).rev());
-                (self.open, self.answered) = Default::default();
+                (self.open, self.answered, self.steps) = Default::default();
             }
             Entry::Shortened { index } => {
                 if let Some(Message::User(text)) = self.messages.get(index).map(|it| &**it) {
@@ -153,6 +184,25 @@ impl Transcript {
     pub(crate) fn fork(&self) -> Entry {
         let messages = self.messages.len() - usize::from(!self.open.is_empty());
         Entry::Forked { messages }
+    }
+
+    /// The latest prompt, as its caller wrote it.
+    pub(crate) fn prompt(&self) -> &str {
+        (self.messages.get(self.task).and_then(|it| it.typed())).unwrap_or_default()
+    }
+
+    /// The stamps of the files as the model has seen them, and the newer ones that reads in its last reply
+    /// have found, whose results it has yet to be sent.
+    pub(crate) fn stamps(&self) -> (BTreeMap<String, u64>, BTreeMap<String, u64>) {
+        let (mut seen, mut unseen) = (self.files.clone(), BTreeMap::new());
+        let has_read = self.last_calls().any(|call| call.name == "read");
+        for (path, stamp) in self.replaced.iter().rev().filter(|_| has_read) {
+            let newer = seen.insert(path.clone(), *stamp);
+            unseen
+                .entry(path.clone())
+                .or_insert(newer.unwrap_or(*stamp));
+        }
+        (seen, unseen)
     }
 
     /// The index of the latest prompt.
@@ -325,6 +375,10 @@ impl Entry {
             }
             Self::Message(message) => message.bytes(),
             Self::Checkpoint(whole) => whole.bytes(),
+            Self::Step {
+                state: Some(StepState::Done(text) | StepState::Failed(text)),
+                ..
+            } => text.len(),
             _ => 0,
         }
     }

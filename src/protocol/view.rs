@@ -5,7 +5,7 @@ use std::{ops::Deref, path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Code, Party, Reason, Result, RunId, Setup, Status, SubagentId, Timestamp, Usage};
-use super::{Wait, Worktree, text};
+use super::{Question, Returns, Wait, Worktree, text};
 
 /// A subagent and its latest generation at one instant, as one caller sees them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -36,6 +36,9 @@ pub struct Info {
     pub phase: Phase,
     /// What the generation waits for, if it has given up its slot to do so.
     pub waiting_for: Option<Wait>,
+    /// The oldest open question that it has asked, or that has gone past it from beneath. Steering it
+    /// answers that. Approvals are not shown here.
+    pub question: Option<Arc<Question>>,
     /// Why it did not complete.
     pub reason: Option<Reason>,
     /// The reason in words, for a person or a model to read.
@@ -142,17 +145,29 @@ pub struct Report {
 }
 
 impl Report {
-    /// The answer to a task that [asked for a `T`](crate::Task::output).
+    /// The answer to a task that [asked for a `T`](crate::Task::output), or what a function returned.
     ///
     /// # Errors
     /// If the generation did not complete, or its answer is no `T`.
     pub fn value<T: DeserializeOwned>(&self) -> Result<T> {
         let why = match (self.status, &self.output) {
             (Status::Completed, Some(output)) => {
-                match serde_json::from_str(text::unfence(output)) {
+                let as_text = (self.setup.function == Some(Returns::Text))
+                    .then(|| serde_json::from_value(output.as_str().into()).ok());
+                match as_text
+                    .flatten()
+                    .map_or_else(|| serde_json::from_str(text::unfence(output)), Ok)
+                {
                     Ok(value) => return Ok(value),
                     Err(error) => error.to_string(),
                 }
+            }
+            (Status::Running, _) if let Some(question) = &self.question => {
+                format!(
+                    "it waits for the answer to {}: {}",
+                    question.id,
+                    text::head(&question.text, 200)
+                )
             }
             (status, _) => self.failure.clone().unwrap_or(format!("it is {status}")),
         };

@@ -6,16 +6,21 @@ use serde_json::{Value, json};
 
 use crate::protocol::{text, wire::is_filler};
 
-/// The schema of `A`, as short and plain as it can be: it is sent with every request.
-pub(super) fn schema<A: JsonSchema>() -> Value {
-    let mut schema = SchemaSettings::draft2020_12()
+/// The schema of `T`, as short and plain as it can be: it is sent with every request.
+pub(crate) fn plain_schema<T: JsonSchema>() -> Schema {
+    SchemaSettings::draft2020_12()
         .with(|settings| {
             settings.inline_subschemas = true;
             settings.meta_schema = None;
         })
         .with_transform(RecursiveTransform(simplify))
         .into_generator()
-        .into_root_schema_for::<A>();
+        .into_root_schema_for::<T>()
+}
+
+/// The schema of a tool that takes an `A`.
+pub(super) fn schema<A: JsonSchema>() -> Value {
+    let mut schema = plain_schema::<A>();
     // Providers want an object with properties, even from a tool that takes `()`.
     let root = schema.ensure_object();
     root.remove("description");

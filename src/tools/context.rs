@@ -25,6 +25,8 @@ const CANCELLED: &str = "the call was cancelled";
 pub(crate) struct ToolEnvironment {
     pub place: Place,
     pub run: RunId,
+    /// The generation, whose type is known only to the layers above.
+    pub owner: Weak<dyn Any + Send + Sync>,
     pub paths: PathGrant,
     pub cancel: CancellationToken,
     pub values: Arc<Values>,
@@ -67,8 +69,18 @@ impl Values {
         self.0.insert(TypeId::of::<T>(), Arc::new(value));
     }
 
-    fn get<T: 'static>(&self) -> Option<&T> {
-        self.0.get(&TypeId::of::<T>())?.downcast_ref()
+    pub fn get<T: 'static>(&self) -> Result<&T, ToolError> {
+        let value = self
+            .0
+            .get(&TypeId::of::<T>())
+            .and_then(|it| it.downcast_ref());
+        value.ok_or_else(|| {
+            format!(
+                "the host attached no context value of type {} to this session",
+                type_name::<T>()
+            )
+            .into()
+        })
     }
 }
 
@@ -109,7 +121,7 @@ impl ToolContext {
         self.call
     }
 
-    pub(super) fn environment(&self) -> &ToolEnvironment {
+    pub(crate) fn environment(&self) -> &ToolEnvironment {
         &self.environment
     }
 
@@ -222,10 +234,7 @@ impl ToolContext {
 
     /// The value of type `T` that the host attached to the session.
     pub fn get<T: Send + Sync + 'static>(&self) -> Result<&T, ToolError> {
-        self.environment.values.get().ok_or_else(|| {
-            let name = type_name::<T>();
-            format!("the host attached no context value of type {name} to this session").into()
-        })
+        self.environment.values.get()
     }
 
     /// Makes `path` absolute and resolves its links, or refuses it if the subagent may not read

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Tool, ToolContext, ToolError, ToolFuture, arguments};
-use crate::protocol::{Content, ContentPart, Media, ToolDefinition};
+use crate::protocol::{Content, ContentPart, Media, ToolDefinition, text};
 
 /// Makes a tool from an async function.
 ///
@@ -112,7 +112,5 @@ fn into_text(mut output: impl Serialize + 'static) -> Result<String, ToolError> 
     if let Some(text) = (&mut output as &mut dyn Any).downcast_mut::<String>() {
         return Ok(std::mem::take(text));
     }
-    let json = serde_json::to_string(&output)?;
-    // Other kinds of text, such as `&str`, lose their quotes again.
-    Ok(serde_json::from_str(&json).unwrap_or(json))
+    Ok(text::from_value(&output)?)
 }

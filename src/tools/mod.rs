@@ -19,6 +19,7 @@ mod worktree;
 
 #[cfg(feature = "testkit")]
 pub(crate) use arguments::BadArguments;
+pub(crate) use arguments::plain_schema;
 pub(crate) use built_in::built_in;
 pub(crate) use context::{Stamps, ToolEnvironment, Values};
 pub use context::{ToolContext, ToolError};

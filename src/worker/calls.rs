@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, mem::replace, panic, sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, task::JoinSet, time::timeout};
+use tokio::{task::JoinSet, time::timeout};
 use tracing::Instrument;
 
 use super::{
@@ -11,16 +11,16 @@ use super::{
     stop::Stop,
 };
 use crate::{
-    environment::{Action, Approval, CallEffect, Offered, Verdict, judge},
+    environment::{Action, CallEffect, Offered, Verdict, judge},
     protocol::{
-        CallState, Entry, ToolCall, ToolDefinition, ToolResult,
-        session::{CallEnd, CallStart, Directive, Progress},
+        Answer, CallState, Entry, ProposedCall, ToolCall, ToolDefinition, ToolResult, notes,
+        session::{Ask, CallEnd, CallStart, Directive, Progress},
         text,
     },
     tools::{self, ToolContext, ToolEnvironment},
 };
 
-/// How many calls of one reply work at once. Those that only wait for children are not counted.
+/// How many calls of one reply work at once. Those that only wait are not counted.
 const MAX_AT_ONCE: usize = 16;
 
 /// The tools of one generation.
@@ -40,6 +40,10 @@ struct Call {
     tool: Result<Offered, String>,
     effect: CallEffect,
     cx: ToolContext,
+    /// An earlier worker has left it open, so it may have asked for an approval already.
+    is_inherited: bool,
+    /// It was approved with other arguments than the model wrote, and `call` has those.
+    is_changed: bool,
 }
 
 /// How many calls with each effect are running.
@@ -82,12 +86,17 @@ impl Toolset {
     /// the model's order, and the rest side by side.
     ///
     /// Each has a task of its own, so that one which blocks its thread holds up nothing else.
-    pub async fn run_open_calls(&self, conversation: &mut Conversation) -> Result<(), Stop> {
+    pub async fn run_open_calls(
+        &self,
+        conversation: &mut Conversation,
+        are_inherited: bool,
+    ) -> Result<(), Stop> {
         let numbered = (conversation.next_call..).zip(conversation.transcript.open_calls());
         let run = conversation.run.clone();
-        let mut next = VecDeque::from_iter(
-            numbered.map(|(number, (_, call, state))| self.prepare(&run, number, call, state)),
-        );
+        let mut next = VecDeque::from_iter(numbered.map(|(number, (_, call, state))| Call {
+            is_inherited: are_inherited,
+            ..self.prepare(&run, number, call, state)
+        }));
         conversation.next_call += next.len() as u32;
         let may_fork = (next.iter())
             .any(|call| matches!(call.effect, CallEffect::Manages | CallEffect::Waits));
@@ -147,6 +156,8 @@ impl Toolset {
             cx: ToolContext::new(self.environment.clone(), number, guard as _).resuming(resumed),
             tool,
             call: call.clone(),
+            is_inherited: false,
+            is_changed: false,
         }
     }
 
@@ -167,8 +178,8 @@ impl Toolset {
 
 impl Call {
     /// Gives the session its result, and then the entries that this adds to the history.
-    async fn run(self) -> Result<impl Iterator<Item = Entry>, Stop> {
-        let outcome = match self.permit().await {
+    async fn run(mut self) -> Result<impl Iterator<Item = Entry>, Stop> {
+        let outcome = match self.permit().await? {
             Ok(offered) => self.invoke(offered).await?,
             Err(refusal) => Err(refusal),
         };
@@ -188,52 +199,81 @@ impl Call {
         Ok(entries)
     }
 
-    async fn permit(&self) -> Result<Offered, String> {
-        let offered = self.tool.clone()?;
-        // A wait that is taken up again was permitted when it began.
-        let policies = &self.run.port.env.options.policies;
-        if policies.is_empty() || self.cx.is_resumed() {
-            return Ok(offered);
-        }
-        let (name, arguments) = (self.call.name.clone(), self.call.arguments.clone());
-        let allowed = match Box::pin(judge(
-            policies,
-            &self.run.place,
-            Action::Tool { name, arguments },
-        ))
-        .await
-        {
-            Verdict::Allow => Ok(()),
-            Verdict::Deny(why) => Err(why),
-            Verdict::Ask(question) => Box::pin(self.get_approval(question))
-                .await
-                .map_err(Into::into),
+    /// The tool, or what to tell the model instead.
+    async fn permit(&mut self) -> Result<Result<Offered, String>, Stop> {
+        let is_free = self.run.port.env.options.policies.is_empty() && !self.is_inherited;
+        let Some(offered) = self.tool.clone().ok().filter(|_| !is_free) else {
+            return Ok(self.tool.clone());
         };
-        allowed
-            .map(|()| offered)
-            .map_err(|why| format!("The host denied this call: {why}"))
+        // Boxed, so that what few calls need is no part of each.
+        let refusal = Box::pin(self.refusal()).await?;
+        self.effect = (offered.effect)(&self.call.arguments);
+        Ok(refusal.map_or(Ok(offered), |why| {
+            Err(format!("The host denied this call: {why}"))
+        }))
     }
 
-    async fn get_approval(&self, question: String) -> Result<(), &'static str> {
-        let approver = self
-            .run
-            .port
-            .approver()
-            .ok_or("it needs an approval, and there is nobody to ask")?;
-        self.run.tell(Progress::AwaitApproval(self.cx.call()));
-        let (answer, answered) = oneshot::channel();
-        let approval = Approval {
-            place: self.run.place.clone(),
-            tool: self.call.name.clone(),
-            arguments: self.call.arguments.clone(),
-            question,
-            answer,
+    /// Asks the policies, and a person if they say so.
+    async fn refusal(&mut self) -> Result<Option<String>, Stop> {
+        let earlier = match self.is_inherited {
+            true => self.approval(None).await?,
+            false => None,
         };
-        let asked = approver.send(approval).await.is_ok();
-        drop(approver);
-        (asked && answered.await == Ok(true))
-            .then_some(())
-            .ok_or("it was not approved")
+        // A wait that is taken up again was permitted when it began.
+        let is_judged = self.cx.is_resumed();
+        // Another process may have stricter policies than the one that asked.
+        let may_be_stale = earlier.is_some() && self.run.briefing.is_continued;
+        let answer = match earlier {
+            None if is_judged => None,
+            None => match self.judge().await {
+                Verdict::Allow => None,
+                Verdict::Deny(why) => return Ok(Some(why)),
+                Verdict::Ask(question) => self.approval(Some(question.into())).await?,
+            },
+            answer => answer,
+        };
+        match answer {
+            Some(Answer::Deny(why)) => return Ok(Some(why.to_string())),
+            Some(Answer::AllowWith(arguments)) => {
+                (self.call.arguments, self.is_changed) = (arguments.to_string(), true)
+            }
+            _ => {}
+        }
+        if !is_judged
+            && (self.is_changed || may_be_stale)
+            && let Verdict::Deny(why) = self.judge().await
+        {
+            return Ok(Some(why));
+        }
+        Ok(None)
+    }
+
+    async fn judge(&self) -> Verdict {
+        let (name, arguments) = (self.call.name.clone(), self.call.arguments.clone());
+        judge(
+            &self.run.port.env.options.policies,
+            &self.run.place,
+            Action::Tool { name, arguments },
+        )
+        .await
+    }
+
+    /// Waits for the answer to its approval, if it has asked for one or does so now with this `question`.
+    async fn approval(&self, question: Option<Arc<str>>) -> Result<Option<Answer>, Stop> {
+        let call = || ProposedCall {
+            tool: self.call.name.as_str().into(),
+            arguments: self.call.arguments.as_str().into(),
+        };
+        let ask = Ask {
+            key: format!("approval:{}", self.call.id).into(),
+            call: question.is_some().then(call),
+            text: question,
+        };
+        self.run
+            .client(self.cx.call())
+            .ask(ask)
+            .await
+            .map_err(Stop::refused)
     }
 
     async fn invoke(&self, offered: Offered) -> Result<Result<String, String>, Stop> {
@@ -261,9 +301,17 @@ impl Call {
             None => call.await,
         };
         // Keys are masked before the cut, which could leave half of one.
-        let fit = |output| match (self.cx.mask(output), offered.is_own) {
-            (output, true) => output,
-            (output, false) => tools::cut(output),
+        let fit = |output| {
+            let output = self.cx.mask(output);
+            let output = if offered.is_own {
+                output
+            } else {
+                tools::cut(output)
+            };
+            match self.is_changed {
+                true => notes::changed_arguments(&self.call.arguments) + &output,
+                false => output,
+            }
         };
         Ok(outcome.map(fit).map_err(|error| fit(error.to_string())))
     }

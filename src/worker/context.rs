@@ -45,7 +45,9 @@ pub struct Context {
 }
 
 impl Context {
-    pub(super) async fn new(conversation: Conversation, guard: TaskGuard) -> Result<Self, Stop> {
+    pub(super) async fn new(
+        (conversation, guard): (Conversation, TaskGuard),
+    ) -> Result<Self, Stop> {
         let run = &conversation.run;
         Ok(Self {
             model: start::model(run)?,
@@ -154,7 +156,7 @@ impl Context {
         let text = Part::text_of(&parts);
         self.conversation.reply(parts, &text, None);
         drop(text);
-        self.run_open_calls().await?;
+        self.run_open_calls(false).await?;
         (self.is_in_step, self.is_in_turn) = (false, false);
         Ok(())
     }
@@ -267,8 +269,10 @@ impl Context {
         self.conversation.answer(parts).await
     }
 
-    pub(super) async fn run_open_calls(&mut self) -> Result<(), Stop> {
-        self.toolset.run_open_calls(&mut self.conversation).await
+    pub(super) async fn run_open_calls(&mut self, are_inherited: bool) -> Result<(), Stop> {
+        self.toolset
+            .run_open_calls(&mut self.conversation, are_inherited)
+            .await
     }
 }
 

@@ -9,7 +9,7 @@ use super::{inbox::Inbox, run::Run, stop::Stop};
 use crate::{
     protocol::{
         Entry, Message, Part, Reason, Transcript, notes,
-        session::{Directive, Progress, TurnStart},
+        session::{Directive, Progress, Standing, TurnStart},
         text,
     },
     store,
@@ -25,7 +25,7 @@ pub struct Conversation {
     pub next_turn: TurnStart,
     /// The number that its next tool call will have.
     pub next_call: u32,
-    inbox: Arc<Inbox>,
+    pub inbox: Arc<Inbox>,
     invalid_answers: u32,
 }
 
@@ -33,10 +33,19 @@ impl Conversation {
     /// The conversation as it was launched, or as an earlier worker has left it.
     pub async fn open(run: Arc<Run>, inbox: Arc<Inbox>) -> Result<Self, Stop> {
         let first_transcript = run.first_transcript.lock().take();
-        let (transcript, turns, next_call) = match first_transcript {
-            Some(transcript) => (transcript, 0, 0),
+        let (transcript, standing) = match first_transcript {
+            Some(transcript) => (transcript, Standing::default()),
             None => Box::pin(recover(&run)).await?,
         };
+        let Standing {
+            turns,
+            next_call,
+            has_hibernated,
+            ..
+        } = standing;
+        if has_hibernated {
+            run.tell(Progress::Woke(transcript.prompt().into()));
+        }
         let mut conversation = Self {
             run,
             transcript,
@@ -50,7 +59,7 @@ impl Conversation {
         conversation.append(lost_calls);
         match turns {
             0 => conversation.brief(has_lost_calls),
-            _ => conversation.next_turn.recap = true,
+            _ => conversation.next_turn.recap = !has_hibernated,
         }
         Ok(conversation)
     }
@@ -225,8 +234,8 @@ impl Conversation {
     }
 }
 
-/// After the pause before a restart: the history, the turns so far and the number of the next call.
-async fn recover(run: &Run) -> Result<(Transcript, u32, u32), Stop> {
+/// After the pause before a restart: the history, and where the generation stands.
+async fn recover(run: &Run) -> Result<(Transcript, Standing), Stop> {
     let Directive::Recover(standing) = run.ask(Progress::Restart).await? else {
         unreachable!("a restart is told where it stands");
     };
@@ -240,9 +249,5 @@ async fn recover(run: &Run) -> Result<(Transcript, u32, u32), Stop> {
             format!("its history could not be read: {error}"),
         )
     };
-    Ok((
-        read.map_err(unreadable)?,
-        standing.turns,
-        standing.next_call,
-    ))
+    Ok((read.map_err(unreadable)?, standing))
 }

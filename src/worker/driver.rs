@@ -5,16 +5,34 @@ use std::{convert::Infallible, sync::Arc};
 use tokio::time::timeout;
 
 use super::{
-    context::Context, conversation::Conversation, inbox::Inbox, run::Run, stop::Stop, work::Worker,
+    context::Context,
+    conversation::Conversation,
+    function::Function,
+    inbox::Inbox,
+    run::{Run, TaskGuard},
+    stop::Stop,
+    work::Worker,
 };
 use crate::protocol::{
     Reason,
     session::{GRACE, Progress},
 };
 
-/// Runs `worker` until its generation is ending.
-pub async fn drive(run: Arc<Run>, worker: Arc<dyn Worker>, inbox: Arc<Inbox>) {
-    let Err(Stop(outcome)) = work(&run, &*worker, inbox).await;
+/// What does a subagent's work.
+#[derive(Clone)]
+pub enum Body {
+    Worker(Arc<dyn Worker>),
+    Function(Function),
+}
+
+/// Runs `body` until its generation is ending.
+pub async fn drive(run: Arc<Run>, body: Body, inbox: Arc<Inbox>) {
+    let Err(Stop(outcome)) = match &body {
+        Body::Worker(worker) => work(&run, &**worker, inbox).await,
+        Body::Function(function) => {
+            Box::pin(async { function.drive(start(&run, inbox).await?).await }).await
+        }
+    };
     if let Some(outcome) = outcome {
         run.tell(Progress::Fail(outcome));
     }
@@ -22,8 +40,8 @@ pub async fn drive(run: Arc<Run>, worker: Arc<dyn Worker>, inbox: Arc<Inbox>) {
 
 async fn work(run: &Arc<Run>, worker: &dyn Worker, inbox: Arc<Inbox>) -> Result<Infallible, Stop> {
     // Boxed, so that what only a start needs is no part of every live subagent.
-    let mut cx = Box::pin(start(run, inbox)).await?;
-    cx.run_open_calls().await?;
+    let mut cx = Box::pin(async { Context::new(start(run, inbox).await?).await }).await?;
+    cx.run_open_calls(true).await?;
     loop {
         cx.begin_turn().await?;
         let parts = worker.work(&mut cx).await?;
@@ -31,7 +49,7 @@ async fn work(run: &Arc<Run>, worker: &dyn Worker, inbox: Arc<Inbox>) -> Result<
     }
 }
 
-async fn start(run: &Arc<Run>, inbox: Arc<Inbox>) -> Result<Context, Stop> {
+async fn start(run: &Arc<Run>, inbox: Arc<Inbox>) -> Result<(Conversation, TaskGuard), Stop> {
     let still_blocks = |_| {
         Stop::because(
             Reason::Crashed,
@@ -47,5 +65,5 @@ async fn start(run: &Arc<Run>, inbox: Arc<Inbox>) -> Result<Context, Stop> {
     }
     let open_calls = conversation.transcript.open_calls().count();
     run.ask(Progress::Start { open_calls }).await?;
-    Context::new(conversation, guard.into()).await
+    Ok((conversation, guard.into()))
 }

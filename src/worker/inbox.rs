@@ -15,23 +15,28 @@ pub struct Inbox {
 impl Inbox {
     pub fn put(&self, number: u32, text: Arc<str>) {
         self.steers.lock().insert(number, text);
-        self.received.notify_one();
+        self.received.notify_waiters();
+    }
+
+    pub fn get(&self, number: u32) -> Option<Arc<str>> {
+        self.steers.lock().get(&number).cloned()
     }
 
     /// Waits for the messages with these numbers. They stay, since the worker may crash before it
     /// has delivered them.
     pub async fn read(&self, numbers: Range<u32>) -> Vec<Arc<str>> {
+        self.until(|| numbers.clone().map(|it| self.get(it)).collect())
+            .await
+    }
+
+    /// Waits until `found` gives something, and tries it again after each message.
+    pub async fn until<T>(&self, mut found: impl FnMut() -> Option<T>) -> T {
         loop {
-            let read = self
-                .steers
-                .lock()
-                .range(numbers.clone())
-                .map(|(_, it)| it.clone())
-                .collect::<Vec<_>>();
-            if read.len() == numbers.len() {
-                return read;
+            let received = self.received.notified();
+            match found() {
+                Some(found) => return found,
+                None => received.await,
             }
-            self.received.notified().await;
         }
     }
 

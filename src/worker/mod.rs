@@ -2,14 +2,16 @@
 //!
 //! By default the body is the [`ModelLoop`], which uses nothing that a worker of your own cannot.
 //! Whatever its worker, a subagent is queued, steered, cancelled, restarted, budgeted and archived
-//! in the same way.
+//! in the same way. To orchestrate other agents from code, write a [function](crate::SupervisorBuilder::agent_fn) instead.
 
+mod ask;
 mod attempt;
 mod calls;
 mod context;
 mod conversation;
 pub(crate) mod delegation;
 mod driver;
+pub(crate) mod function;
 mod inbox;
 mod model_loop;
 mod request;
@@ -19,7 +21,7 @@ mod stop;
 mod work;
 
 pub use context::Context;
-pub(crate) use driver::drive;
+pub(crate) use driver::{Body, drive};
 pub(crate) use inbox::Inbox;
 pub use model_loop::ModelLoop;
 pub use request::Overflow;

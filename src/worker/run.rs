@@ -9,7 +9,7 @@ use tracing::Span;
 
 use super::stop::Stop;
 use crate::{
-    client::{LiveView, SessionPort},
+    client::{Client, LiveView, SessionPort, ToolCaller},
     protocol::{
         self, Bounds, Caller, Place, RunId, Setup, Transcript,
         session::{Briefing, Directive, Launch, Progress, RunKey},
@@ -84,6 +84,20 @@ impl Run {
 
     pub fn caller(&self) -> Caller {
         Caller::inside(self.place.subagent, self.place.generation)
+    }
+
+    /// A client of its session, for its tool call with this number.
+    pub fn client(&self, number: u32) -> Client {
+        Client {
+            port: self.port.clone(),
+            caller: self.caller(),
+            tool_caller: Some(ToolCaller {
+                number,
+                setup: self.setup.clone(),
+                ceiling: self.ceiling.clone(),
+                live_view: self.live_view.clone(),
+            }),
+        }
     }
 
     pub fn tell(&self, progress: Progress) {

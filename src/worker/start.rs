@@ -1,11 +1,12 @@
 //! A generation's start-up: its model, directories, worktree and tools.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{
+    ask,
     calls::Toolset,
     delegation,
     run::{Run, TaskGuard},
@@ -42,21 +43,24 @@ pub async fn toolset(
     let (env, setup) = (&run.port.env, &run.setup);
     let directories = directories(run, &guard).await?;
     let artifacts = env.store.folder().map(|folder| run.id.artifacts(folder));
-    let stamps = |by_path: &BTreeMap<_, _>| Stamps {
-        by_path: by_path.clone(),
-        ..Stamps::default()
+    let stamps = || {
+        let (by_path, unseen) = transcript.stamps();
+        Stamps {
+            by_path,
+            unseen,
+            ..Stamps::default()
+        }
     };
     let environment = ToolEnvironment {
         place: run.place.clone(),
         run: run.id.clone(),
+        owner: Arc::downgrade(run) as _,
         paths: directories.grant(skill_folders(run).await, artifacts),
         cancel: run.cancel.clone(),
         values: env.values.clone(),
         secrets: env.secrets.clone(),
         processes: run.processes.clone(),
-        stamps: setup
-            .has_tool("write")
-            .then(|| stamps(&transcript.files).into()),
+        stamps: setup.has_tool("write").then(|| stamps().into()),
         attachments: Default::default(),
     };
     let is_from_code = env.options.agents.contains_key(&*setup.agent);
@@ -66,7 +70,7 @@ pub async fn toolset(
         .equip(setup, is_from_code)
         .await
         .map_err(failed)?;
-    tools.extend(delegation::tools(run));
+    tools.extend(delegation::tools(run).chain(ask::tool(run)));
     // Small models favour the tools that come first.
     tools.sort_by_key(|offered| offered.definition.name != DELEGATE_TOOL);
     Ok(Toolset::new(tools, environment, guard))
@@ -87,7 +91,7 @@ async fn skill_folders(run: &Run) -> Vec<PathBuf> {
 
 /// Where `run` works: where its parent does, then in its `cwd`, then in its worktree's copy of that.
 /// A child that is continued may need its parent's directories before the parent has started.
-fn directories<'a>(
+pub fn directories<'a>(
     run: &'a Run,
     guard: &'a TaskGuard,
 ) -> BoxFuture<'a, Result<&'a Directories, Stop>> {

@@ -31,6 +31,20 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) {
     fs::write(path, content).unwrap();
 }
 
+/// One of the examples. `cargo test` builds them; for one test file alone, build them first.
+pub fn example(name: &str) -> Command {
+    let program = Path::new(env!("CARGO_BIN_EXE_subagent"))
+        .with_file_name("examples")
+        .join(name);
+    assert!(program.exists(), "run `cargo build --examples` first");
+    let mut command = Command::new(program);
+    command
+        .env_clear()
+        .kill_on_drop(true)
+        .stdout(Stdio::piped());
+    command
+}
+
 /// All that the program can see. Each process started from one shares its folders and its model.
 pub struct World {
     pub model: ScriptedModel,

@@ -1,26 +1,15 @@
-//! The examples, as programs. `cargo test` builds them; for this file alone, build them first.
+//! The examples, as programs.
 
-use std::{fs, path::Path, process::Stdio};
+use std::{fs, path::Path};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
-    process::{Child, Command},
+    process::Child,
 };
 
-fn example(name: &str) -> Command {
-    let program = Path::new(env!("CARGO_BIN_EXE_subagent"))
-        .with_file_name("examples")
-        .join(name);
-    assert!(program.exists(), "run `cargo build --examples` first");
-    let mut command = Command::new(program);
-    command
-        .env_clear()
-        .kill_on_drop(true)
-        .stdout(Stdio::piped());
-    command
-}
+use crate::common::example;
 
 async fn printed_by(name: &str) -> String {
     let output = example(name).output().await.unwrap();

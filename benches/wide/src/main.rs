@@ -4,6 +4,7 @@
 //! large folder of source code.
 
 mod model;
+mod orchestration;
 mod program;
 mod sessions;
 mod tools;
@@ -20,13 +21,16 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Figures = Vec<(&'static str, f64)>;
 type Case = fn(usize) -> LocalBoxFuture<'static, Result<Figures>>;
 
-const CASES: [(&str, usize, Case); 10] = [
+const CASES: [(&str, usize, Case); 13] = [
     ("records", 1000, |n| Box::pin(sessions::records(n))),
     ("tasks", 10_000, |n| Box::pin(sessions::tasks(n))),
     ("churn", 1000, |n| Box::pin(sessions::churn(n))),
     ("sessions", 100, |n| Box::pin(sessions::side_by_side(n))),
     ("tree", 1000, |n| Box::pin(sessions::tree(n))),
     ("forks", 100, |n| Box::pin(sessions::forks(n))),
+    ("waiters", 1000, |n| Box::pin(orchestration::waiters(n))),
+    ("map", 1000, |n| Box::pin(orchestration::map(n))),
+    ("steps", 1000, |n| Box::pin(orchestration::steps(n))),
     ("cleanup", 10_000, |n| Box::pin(sessions::cleanup(n))),
     ("bash", 10, |n| Box::pin(tools::bash(n))),
     ("search", 1, |n| Box::pin(tools::search(n))),

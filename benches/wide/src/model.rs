@@ -12,7 +12,7 @@ use crate::Result;
 const PROSE: &str = "- `src/retry.rs` sets the \"backoff\" of each request, and doubles it.\n";
 
 /// `say N` answers with N bytes; `call TOOL JSON` calls a tool and answers with its result;
-/// `tree A B…` has A children, each with B children, and so on.
+/// `ask …` asks a question, whatever follows; `tree A B…` has A children, each with B children, and so on.
 struct Obedient(ModelInfo);
 
 impl Model for Obedient {
@@ -48,6 +48,7 @@ impl Model for Obedient {
                 Part::Text(results[0].content.to_string())
             }
             ("call", ..) => call(first, more.into()),
+            ("ask", _, 1, _) => call("ask", json!({"question": "Which branch?"}).to_string()),
             ("tree", Ok(children), 1, _) => {
                 let child =
                     json!({"agent": "any", "label": "child", "prompt": format!("tree {more}")});
@@ -65,19 +66,22 @@ impl Model for Obedient {
     }
 }
 
-pub fn builder() -> SupervisorBuilder {
-    let limits = Limits {
+pub fn limits() -> Limits {
+    Limits {
         max_concurrent_subagents: 64,
         max_conversations: usize::MAX,
         max_tasks_per_call: usize::MAX,
         max_requests: u64::MAX,
         ..Limits::default()
-    };
-    let any = Agent::new("any", "Obeys.").tools(["*", "subagent"]);
+    }
+}
+
+pub fn builder() -> SupervisorBuilder {
+    let any = Agent::new("any", "Obeys.").tools(["*", "subagent", "ask"]);
     Supervisor::builder()
         .model(Obedient(ModelInfo::new("bench/obedient")))
         .agent(any)
-        .limits(limits)
+        .limits(limits())
 }
 
 /// The output of a generation that must have completed.

@@ -20,7 +20,7 @@ async fn start() -> Result<(TempDir, Supervisor)> {
 }
 
 /// Does `work` `n` times, 64 at once.
-async fn many<F: Future<Output = Result<()>>>(
+pub async fn many<F: Future<Output = Result<()>>>(
     n: usize,
     work: impl FnMut(usize) -> F,
 ) -> Result<()> {

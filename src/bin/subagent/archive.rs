@@ -129,6 +129,9 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> io::Result
             ))?;
         }
     }
+    for question in session.questions() {
+        show::print(format_args!("\nopen: {}", show::question(&question)))?;
+    }
     if state(session, &tree) == "interrupted" {
         show::print(format_args!("\n{}", show::how_to_carry_on(id)))?;
     }

@@ -78,7 +78,7 @@ pub enum Command {
     /// Run the main agent on one task, and print its answer
     Run(RunArgs),
     /// Serve JSON-RPC 2.0 on stdin and stdout, one message a line
-    Rpc,
+    Rpc(RpcArgs),
     /// Serve delegation tools over MCP on stdin and stdout
     Mcp {
         /// Which tools to offer, such as delegate,subagent
@@ -127,6 +127,16 @@ pub struct RunArgs {
     /// Stop the whole tree after this much wall-clock time
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..))]
     pub timeout: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct RpcArgs {
+    /// Have every question wait for the `answer` method, also where the caller cannot steer
+    #[arg(long)]
+    pub attended: bool,
+    /// Grant these tools, and have each of their calls wait for an approval; implies --attended
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub approve: Vec<String>,
 }
 
 #[derive(Args)]

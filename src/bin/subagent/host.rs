@@ -3,14 +3,9 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use subagent::{Session, Supervisor, Task, Thinking, config::Config};
+use subagent::{Question, Session, Supervisor, Task, Thinking, config::Config};
 
-use crate::{
-    cli::Common,
-    logging,
-    setup::{DefaultGrant, Startup},
-    show,
-};
+use crate::{cli::Common, logging, setup::Startup, show};
 
 /// A supervisor with its one session.
 pub struct Host {
@@ -70,8 +65,8 @@ impl Host {
 
     /// Opens the session for a command that writes to stderr, says which it is and what is wrong
     /// with any agent file.
-    pub async fn open(common: &Common, default: DefaultGrant) -> Result<Self> {
-        let host = Self::start(Startup::resolve(common, default).await?, common).await?;
+    pub async fn open(common: &Common, setup: Startup) -> Result<Self> {
+        let host = Self::start(setup, common).await?;
         for problem in &host.config.current().await.problems {
             show::note(format_args!("warning: {problem}"));
         }
@@ -94,6 +89,25 @@ impl Host {
             Ok(code) if code != ExitCode::SUCCESS => code,
             _ => ExitCode::FAILURE,
         })
+    }
+
+    /// Refuses to continue work that waits for an answer which this command `cannot_give`.
+    pub async fn refuse_if_waiting(
+        &self,
+        common: &Common,
+        cannot_give: fn(&Question) -> bool,
+    ) -> Result<()> {
+        let questions = self.session.questions().await?;
+        if let Some(open) = questions
+            .iter()
+            .find(|it| common.carry_on && cannot_give(it))
+        {
+            let (id, question) = (self.session.id(), show::question(open));
+            anyhow::bail!(
+                "the session waits for an answer: {question}\nGive it in `subagent --session {id}`, or over `rpc`."
+            );
+        }
+        Ok(())
     }
 
     /// Applies `--continue` to the subagents, and gives the ids of the top-level ones that go on.

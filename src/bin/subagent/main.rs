@@ -55,7 +55,7 @@ async fn dispatch(Cli { command, common }: Cli) -> anyhow::Result<ExitCode> {
         None => tui::main(&common).await,
         Some(Command::Demo(args)) => demo::main(args).await,
         Some(Command::Run(args)) => run::main(&common, args).await,
-        Some(Command::Rpc) => rpc::main(&common).await,
+        Some(Command::Rpc(args)) => rpc::main(&common, args).await,
         Some(Command::Mcp { tool }) => mcp::main(&common, &tool).await,
         Some(Command::Agents { json }) => agents::main(&common, json).await,
         Some(Command::Sessions { json }) => archive::sessions(json),

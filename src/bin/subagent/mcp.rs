@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     cli::{self, Common},
     host::Host,
-    setup::DefaultGrant,
+    setup::{DefaultGrant, Startup},
     signals::Signals,
     stdio::{self, Line, Output},
 };
@@ -53,7 +53,13 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
     for tool in asked.iter().map(|tool| Delegation::from(*tool)) {
         tools.extend((!tools.contains(&tool)).then_some(tool));
     }
-    let host = Host::open(common, DefaultGrant::ReadOnly).await?;
+    let host = Host::open(
+        common,
+        Startup::resolve(common, DefaultGrant::ReadOnly).await?,
+    )
+    .await?;
+    host.refuse_if_waiting(common, |it| it.call.is_some())
+        .await?;
     let mut signals = Signals::listen(&host)?;
     host.carry_on(common).await?;
     let (output, end_of_input) = (Output::new(), CancellationToken::new());

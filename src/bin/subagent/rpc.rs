@@ -3,18 +3,18 @@
 use std::{collections::HashMap, io, process::ExitCode};
 
 use futures::{FutureExt, StreamExt};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{
     Value, json,
     value::{RawValue, to_raw_value},
 };
-use subagent::{Code, Delegation, Missed, Session, Snapshot};
+use subagent::{Answer, Code, Delegation, Missed, Session, Snapshot};
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::{
-    cli::Common,
+    cli::{Common, RpcArgs},
     host::Host,
-    setup::DefaultGrant,
+    setup::{self, DefaultGrant, Startup},
     show,
     signals::Signals,
     stdio::{self, Line, Output},
@@ -100,8 +100,14 @@ struct Server {
     subscription: JoinSet<()>,
 }
 
-pub async fn main(common: &Common) -> anyhow::Result<ExitCode> {
-    let host = Host::open(common, DefaultGrant::AllButBash).await?;
+pub async fn main(common: &Common, args: RpcArgs) -> anyhow::Result<ExitCode> {
+    let mut setup = Startup::resolve(common, DefaultGrant::AllButBash).await?;
+    if !args.approve.is_empty() {
+        setup.builder = setup::ask_before(setup.builder, args.approve, "Run this call?");
+    } else if args.attended {
+        setup.builder = setup.builder.attended();
+    }
+    let host = Host::open(common, setup).await?;
     let mut signals = Signals::listen(&host)?;
     host.carry_on(common).await?;
     let mut server = Server {
@@ -247,6 +253,13 @@ impl Server {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Answering {
+    id: String,
+    answer: Answer,
+}
+
 async fn call(session: Session, method: String, params: Value) -> Outcome {
     let (session, tool) = match method.as_str() {
         "subagent" => (session, Delegation::Subagent),
@@ -254,6 +267,20 @@ async fn call(session: Session, method: String, params: Value) -> Outcome {
         "pi_subagent" => (session, Delegation::PiSubagent),
         "user" => (session.user(), Delegation::Subagent),
         "notices" => return success(session.notices().await?),
+        "questions" => return success(session.questions().await?),
+        "answer" => {
+            let expected = r#"{id, answer}, with the answer {"text": …}, "allow", {"allowWith": {…}} or {"deny": …}"#;
+            let wrong = |error| {
+                failure(
+                    INVALID_PARAMS,
+                    format!("`answer` takes {expected}: {error:.200}"),
+                )
+            };
+            let Answering { id, answer } =
+                serde_json::from_value(params).map_err(|it| wrong(it.to_string()))?;
+            session.answer(id.parse()?, answer).await?;
+            return success(json!({}));
+        }
         "snapshot" => return success(session.snapshot().await?),
         "restore" => {
             let snapshot = params
@@ -266,7 +293,7 @@ async fn call(session: Session, method: String, params: Value) -> Outcome {
             return success(json!({}));
         }
         _ => {
-            let known = "delegate, subagent, pi_subagent, user, notices, snapshot, restore, subscribe, $/cancelRequest";
+            let known = "delegate, subagent, pi_subagent, user, notices, questions, answer, snapshot, restore, subscribe, $/cancelRequest";
             return Err(failure(
                 METHOD_NOT_FOUND,
                 format!("there is no method {method:.80?}; the methods: {known}"),

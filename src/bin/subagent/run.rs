@@ -10,12 +10,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use subagent::{Report, SessionId, Status, SubagentId, Task, WaitFor};
+use subagent::{Answer, Joined, Report, Session, SessionId, Status, SubagentId, Task, WaitFor};
 
 use crate::{
     cli::{Common, RunArgs},
     host::{self, Host},
-    setup::DefaultGrant,
+    setup::{DefaultGrant, Startup},
     show,
     signals::Signals,
     variables,
@@ -51,7 +51,11 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
             .is_ok_and(|storage| storage.join(id.as_str()).try_exists().unwrap_or(true))
     };
     let is_new = !common.session.as_ref().is_some_and(is_stored);
-    let host = Host::open(common, DefaultGrant::AllButBash).await?;
+    let host = Host::open(
+        common,
+        Startup::resolve(common, DefaultGrant::AllButBash).await?,
+    )
+    .await?;
     let style = if args.json {
         Style::Json
     } else {
@@ -71,6 +75,7 @@ pub async fn main(common: &Common, args: RunArgs) -> Result<ExitCode> {
                 std::process::exit(1)
             });
         }
+        host.refuse_if_waiting(common, |it| it.to.is_none()).await?;
         let subagents = host.carry_on(common).await?;
         if task.is_none() && common.thinking.is_some() {
             show::note(
@@ -180,7 +185,7 @@ pub async fn finish(
                 host.session.stop().await.ok();
                 (user.join(ids.clone(), WaitFor::All, None).await, Some(code))
             }
-            joined = user.join(ids.clone(), WaitFor::All, None) => (joined, None),
+            joined = join_alone(&user, &ids) => (joined, None),
         }
     };
     let (joined, signalled) = watcher.during(ended).await;
@@ -236,6 +241,32 @@ pub async fn finish(
         show::note(show::how_to_carry_on(host.session.id()));
     }
     Ok(signalled.unwrap_or(ExitCode::from(u8::from(!succeeded))))
+}
+
+/// Waits for the ends of `ids`. Nobody sits at this command, so it declines their questions.
+async fn join_alone(user: &Session, ids: &[SubagentId]) -> subagent::Result<Joined> {
+    loop {
+        let joined = user.join(ids.iter().copied(), WaitFor::All, None).await?;
+        let mut active = joined
+            .reports
+            .iter()
+            .flatten()
+            .filter(|it| !it.status.has_ended())
+            .peekable();
+        if active.peek().is_none() {
+            return Ok(joined);
+        }
+        for question in Vec::from_iter(active.filter_map(|it| it.question.as_ref().map(|it| it.id)))
+        {
+            match user
+                .answer(question, Answer::Deny("nobody is there to answer".into()))
+                .await
+            {
+                Err(error) if error.code != subagent::Code::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+    }
 }
 
 /// The exit status is the run's, whatever becomes of stdout.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use subagent::{
-    Archive, BUILT_IN_TOOLS, Bound, READ_ONLY_TOOLS, Supervisor, SupervisorBuilder,
+    Action, Archive, BUILT_IN_TOOLS, Bound, READ_ONLY_TOOLS, Supervisor, SupervisorBuilder,
+    Verdict,
     config::{self, Config, Sources},
     models::Models,
     tools::McpServers,
@@ -85,6 +86,26 @@ impl Startup {
             log,
         })
     }
+}
+
+/// Grants `tools`, and has each of their calls wait for an approval with this question.
+pub fn ask_before(
+    builder: SupervisorBuilder,
+    tools: Vec<String>,
+    question: &'static str,
+) -> SupervisorBuilder {
+    let is_listed = |tool: &str, name: &str| {
+        tool.strip_suffix('*')
+            .map_or(tool == name, |it| name.starts_with(it))
+    };
+    builder.attended().grant(&tools).policy(move |_, action| {
+        std::future::ready(match action {
+            Action::Tool { name, .. } if tools.iter().any(|it| is_listed(it, &name)) => {
+                Verdict::Ask(question.into())
+            }
+            _ => Verdict::Allow,
+        })
+    })
 }
 
 /// Continued work has at most what it had, except where a flag says what it is to have.

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
 };
 
-use subagent::{Info, Phase, Status, Usage};
+use subagent::{Info, Phase, Question, Status, Usage, Wait};
 
 /// `text` without what could command a terminal or reorder what it shows.
 pub fn plain(text: &str) -> Cow<'_, str> {
@@ -106,6 +106,23 @@ pub fn is_cut_off(info: &Info) -> bool {
     info.depth <= 1 && info.resumable && info.continuable
 }
 
+/// A question or an approval, on one line.
+pub fn question(question: &Question) -> String {
+    let call = (question.call.as_ref()).map(|it| {
+        format!(
+            " ({} {})",
+            one_line(&it.tool, 64),
+            one_line(&it.arguments, 200)
+        )
+    });
+    let (id, asker, text) = (
+        question.id,
+        question.place.subagent,
+        one_line(&question.text, 400),
+    );
+    format!("{id} from {asker}: {text}{}", call.unwrap_or_default())
+}
+
 pub fn how_to_carry_on(id: &subagent::SessionId) -> String {
     format!(
         "to carry on: subagent run --session {id} --continue\n\
@@ -146,6 +163,7 @@ pub fn standing(info: &Info) -> (char, String) {
         (Status::Cancelled | Status::Stopped, _) => '■',
     };
     let words = match (info.phase, info.reason) {
+        (Phase::Waiting, _) if info.waiting_for == Some(Wait::Answer) => "asking".into(),
         (Phase::Waiting, _) => "waiting".into(),
         (Phase::Ending, _) => "ending".into(),
         (_, Some(reason)) => format!("{} ({reason})", info.status),

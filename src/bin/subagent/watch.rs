@@ -11,7 +11,7 @@ use crossterm::{
     queue,
     terminal::{self, Clear, ClearType, DisableLineWrap, EnableLineWrap},
 };
-use subagent::{Event, EventKind, Missed, Session, SubagentId, Subscription};
+use subagent::{Answer, Event, EventKind, Missed, Session, SubagentId, Subscription};
 
 use crate::show;
 
@@ -163,6 +163,12 @@ pub fn describe(event: &Event) -> Option<String> {
             is_error: true,
             ..
         } => format!("{tool} failed"),
+        EventKind::Asked { question } => format!("asks: {}", show::one_line(&question.text, 200)),
+        EventKind::Answered { answer, .. } => match &**answer {
+            Answer::Text(text) => format!("is told: {}", show::one_line(text, 60)),
+            Answer::Deny(why) => format!("goes without: {}", show::one_line(why, 60)),
+            _ => return None,
+        },
         EventKind::Requested { turn: false } => "asks its model again".into(),
         // The command says itself how that went.
         EventKind::Ended { .. } if event.subagent_id == SubagentId::MAIN => return None,

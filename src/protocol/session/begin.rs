@@ -1,6 +1,9 @@
 //! Beginning generations: spawns, follow-ups, prompts and continued work.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
 
 use super::{
     command::{Plan, Reply, Seen, Spawn, SpawnJoin},
@@ -13,7 +16,7 @@ use super::{
 };
 use crate::protocol::{
     Access, Awaited, Caller, Code, Entry, Error, Followup, History, Keyed, KnownKey, NewSubagent,
-    Outcome, Place, Record, Result, Status, SubagentId, Transcript, Wait, WaitFor, notes,
+    Outcome, Record, Result, Status, SubagentId, Transcript, Wait, WaitFor, notes,
 };
 
 impl Machine {
@@ -31,7 +34,9 @@ impl Machine {
             let new = NewSubagent {
                 label: &spawn.label,
                 max_records: spawn.max_records.unwrap_or(usize::MAX),
+                skips_parent: (spawn.join.as_ref()).is_some_and(|it| !it.patience.ends_at_question),
                 awaited: spawn.join.map(|join| join.awaited),
+                step: spawn.step,
                 inherited,
                 first: Followup {
                     keyed: spawn.keyed,
@@ -146,10 +151,11 @@ impl Machine {
         let active = Active {
             phase: WorkPhase::Ready,
             parked: Vec::new(),
-            task: work
-                .prompt
-                .clone()
-                .unwrap_or_else(|| notes::CONTINUE.into()),
+            task: Some(
+                work.prompt
+                    .clone()
+                    .unwrap_or_else(|| notes::CONTINUE.into()),
+            ),
             output: None,
             after: record.history.clone(),
             entries: 0,
@@ -167,6 +173,9 @@ impl Machine {
             last_tools: VecDeque::new(),
             backoff_ms: 0,
             has_worktree: false,
+            has_actor: true,
+            has_hibernated: false,
+            questions_seen: Default::default(),
         };
         self.active.insert(id, active.into());
         self.commits.next.run(&record.latest.run).begins = true;
@@ -198,19 +207,11 @@ impl Machine {
             self.append(id, entry);
         }
 
-        let mut ancestors = Vec::from_iter(self.tree.lineage(record.parent));
-        ancestors.reverse();
         let is_in_parents_work = id != SubagentId::MAIN && record.works_for_parent();
         self.claim_slot(id, Priority::New);
         self.effects.push_back(Effect::Start(Box::new(Launch {
             run: record.latest.run.clone(),
-            place: Place {
-                session: self.settings.session.clone(),
-                subagent: id,
-                ancestors,
-                agent: work.setup.agent.clone(),
-                generation: record.latest.number,
-            },
+            place: self.place(&record),
             setup: work.setup,
             ceiling: work.ceiling,
             works_for: is_in_parents_work.then_some(record.parent),
@@ -218,6 +219,7 @@ impl Machine {
             transcript,
             briefing,
         })));
+        self.provide_actor(record.parent);
     }
 
     /// A history that was restored from another session is copied once, so that deleting that
@@ -251,22 +253,39 @@ impl Machine {
             ..
         } = queued;
         self.limit_join(call, queued.how().patience);
-        self.await_children(caller, tool_call);
+        self.set_wait(caller, tool_call, call, Some(Wait::Children));
         self.queued_spawns
             .entry(caller.id)
             .or_default()
             .push_back(queued);
-        self.refuse_queued_if_steered(caller);
+        self.refuse_queued_if_wanted(caller.id);
     }
 
-    /// A steering message ends the wait for room as it does the wait for a child.
-    pub(super) fn refuse_queued_if_steered(&mut self, caller: Caller) {
-        if self.is_steered(caller) {
-            let ends = |it: &QueuedSpawn| it.caller == caller && it.how().patience.ends_at_steer;
-            self.refuse_queued(
-                ends,
-                "not started: a message for you came while it waited for a place",
-            );
+    /// A steering message or a question ends a wait for room under `parent`, as it does the wait for a child.
+    pub(super) fn refuse_queued_if_wanted(&mut self, parent: SubagentId) {
+        let is_wanted = |it: &&QueuedSpawn| {
+            let (patience, to) = (it.how().patience, it.caller.generation.map(|_| parent));
+            patience.ends_at_steer && self.is_steered(it.caller)
+                || patience.ends_at_question
+                    && self.tree.questions.addressed_to(to).next().is_some()
+        };
+        let queue = self.queued_spawns.get(&parent).filter(|_| {
+            // A function's thousands of spawns wait through both, and need not be looked at.
+            self.tree
+                .get(parent)
+                .is_none_or(|it| !it.setup.is_function())
+        });
+        let wanted = BTreeSet::from_iter(
+            queue
+                .into_iter()
+                .flatten()
+                .filter(is_wanted)
+                .map(|it| it.call),
+        );
+        if !wanted.is_empty() {
+            let why =
+                "not started: a message or a question for you came while it waited for a place";
+            self.refuse_queued(|it| wanted.contains(&it.call), why);
         }
     }
 
@@ -302,7 +321,7 @@ impl Machine {
         for (call, caller, tool_call) in refused {
             self.timers.set(Timer::Join(call), None);
             self.reply(call, Err(Code::Busy.with(why)));
-            self.set_wait(caller, tool_call, None);
+            self.set_wait(caller, tool_call, call, None);
         }
     }
 
@@ -359,11 +378,7 @@ impl Machine {
             tool_call,
             ..
         } = queued;
-        let SpawnJoin {
-            patience,
-            cancels_if_abandoned,
-            ..
-        } = *queued.how();
+        let patience = queued.how().patience;
         let begun = match (self.commits.fault(), self.child_of_earlier_attempt(&queued)) {
             (Some(fault), _) => Err(fault.clone()),
             (None, Some(child)) => Ok(Reply::One(self.seen(child))),
@@ -371,11 +386,10 @@ impl Machine {
         };
         let Ok(Reply::One(child)) = begun else {
             self.timers.set(Timer::Join(call), None);
-            self.set_wait(caller, tool_call, None);
+            self.set_wait(caller, tool_call, call, None);
             return self.after_commit(Effect::Reply(call, begun), IfUnwritten::Fail);
         };
-        let mut join = self.bind_join(caller, &[child.record.id], Access::Own, WaitFor::All);
-        join.cancels_if_abandoned = cancels_if_abandoned;
+        let join = self.bind_join(caller, &[child.record.id], Access::Own, WaitFor::All);
         self.begin_join(call, join, tool_call, patience);
     }
 }

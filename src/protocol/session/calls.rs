@@ -9,6 +9,7 @@ use super::{
     },
     commits::IfUnwritten,
     effect::Effect,
+    joins::PendingJoin,
     lifecycle::{Stage, closed},
     machine::{Machine, QueuedSpawn, Shown},
 };
@@ -48,6 +49,17 @@ impl Machine {
             Command::Steer(id, message) => self.change(call, |it| it.steer(caller, id, &message)),
             Command::Remove(id) => self.change(call, |it| it.remove(caller, id)),
             Command::TakeNotices => self.change(call, |it| Ok(it.take_notices(call, caller))),
+            Command::Ask(ask) => self.ask(call, caller, tool_call, *ask),
+            Command::Answer(id, answer) => self.change(call, |it| {
+                it.rules().answer(id, answer).map(|()| Reply::Done)
+            }),
+            Command::Questions => self.view(call, Ok(Reply::Questions(self.questions()))),
+            Command::AwaitSteer => self.begin_join(
+                call,
+                PendingJoin::endless(caller),
+                tool_call,
+                Patience::default(),
+            ),
             Command::Snapshot => self.change(call, |it| Ok(it.snapshot(call))),
 
             Command::Cancel(ids) => self.cancel(call, caller, ids),
@@ -128,9 +140,11 @@ impl Machine {
             return;
         }
         for (caller, child) in self.joins.to_cancel_with(call) {
-            // This is refused only if the child is gone.
-            let _ = self.rules().cancel(caller, child);
+            if self.gives_up_what_it_drops(caller) {
+                self.rules().discard(caller, child);
+            }
         }
+        self.abandon_question(call);
         self.answer_join(call, false);
         self.refuse_queued(|queued| queued.call == call, "the call was abandoned");
     }
@@ -140,7 +154,11 @@ impl Machine {
     }
 
     fn fork_point(&self, caller: Caller) -> Reply {
-        let point = self.tree.get(caller.id).map(|record| {
+        let record = self
+            .tree
+            .get(caller.id)
+            .filter(|it| !it.setup.is_function());
+        let point = record.map(|record| {
             let history = self.active.get(&caller.id).map_or_else(
                 || record.history.clone(),
                 |active| {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::protocol::{
-    Awaited, Bounds, Caller, History, KeyHash, Keyed, Notice, Record, Result, RunId, Setup,
-    Snapshot, SubagentId, Transcript, Usage, WaitFor,
+    Answer, Awaited, Bounds, Caller, History, KeyHash, Keyed, Notice, ProposedCall, Question,
+    QuestionId, Record, Result, RunId, Setup, Snapshot, SubagentId, Transcript, Usage, WaitFor,
 };
 
 /// Tells the calls to one session apart. The caller chooses it, so that it can abandon the call.
@@ -40,6 +40,12 @@ pub enum Command {
     Collect(Vec<RunId>),
     Remove(SubagentId),
     TakeNotices,
+    /// Waits for the answer to a question of the caller's own.
+    Ask(Box<Ask>),
+    Answer(QuestionId, Answer),
+    Questions,
+    /// Says that the caller's function waits for a steering message, until the call is abandoned.
+    AwaitSteer,
     Look(SubagentId),
     Inspect(SubagentId),
     List(Listing),
@@ -64,10 +70,24 @@ impl Command {
             Self::Spawn(spawn) => spawn.join.is_some(),
             _ => matches!(
                 self,
-                Self::Cancel(_) | Self::Join(_) | Self::Stop | Self::Expire
+                Self::Cancel(_)
+                    | Self::Join(_)
+                    | Self::Ask(_)
+                    | Self::AwaitSteer
+                    | Self::Stop
+                    | Self::Expire
             ),
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    /// If the caller has asked under this key before, it gets the answer to that question.
+    pub key: Arc<str>,
+    /// What to ask otherwise, if anything.
+    pub text: Option<Arc<str>>,
+    pub call: Option<ProposedCall>,
 }
 
 /// A generation as its caller has planned it.
@@ -110,6 +130,8 @@ pub struct Spawn {
     /// A limit on records below the session's.
     pub max_records: Option<usize>,
     pub keyed: Option<Keyed>,
+    /// See [`Record::step`].
+    pub step: Option<Arc<str>>,
     /// A known key is answered even if the work could not be planned.
     pub work: Result<Plan>,
     /// Joins the child in the same step, so that nobody can remove it in between.
@@ -121,8 +143,6 @@ pub struct SpawnJoin {
     pub awaited: Awaited,
     /// The call may have been made before, so its child may exist already.
     pub again: bool,
-    /// The caller has no other way to reach the child, so abandoning the call cancels that.
-    pub cancels_if_abandoned: bool,
     pub patience: Patience,
 }
 
@@ -134,12 +154,16 @@ pub struct Join {
     pub patience: Patience,
 }
 
-/// What ends a wait for children early.
+/// What ends a wait for children early, and what becomes of them then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Patience {
     pub limit_ms: Option<u64>,
     /// A steering message for the caller does.
     pub ends_at_steer: bool,
+    /// So does a question for the caller from one of them, or from beneath one.
+    pub ends_at_question: bool,
+    /// The caller has no other way to reach them, so abandoning the call cancels them.
+    pub cancels_if_abandoned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -182,6 +206,9 @@ pub enum Reply {
     /// The subagent as it was, and the ids of all that went with it.
     Removed(Seen, Vec<SubagentId>),
     Notices(Vec<Notice>),
+    /// `None` if nothing was asked.
+    Answer(Option<Answer>),
+    Questions(Vec<Arc<Question>>),
     Inspected(Box<Inspected>),
     Precedents(Vec<Precedent>),
     /// The history and the setup, unless there is no conversation.
@@ -197,6 +224,8 @@ pub struct Seen {
     pub depth: usize,
     /// The whole output, where the store may not have it yet.
     pub output: Option<Arc<str>>,
+    /// See [`Info::question`](crate::Info::question).
+    pub question: Option<Arc<Question>>,
 }
 
 /// The generations that a join was bound to, as they stood when its wait was over.

@@ -10,8 +10,8 @@ use super::{
     slots::{Claim, ClaimState, Priority},
 };
 use crate::protocol::{
-    Batch, Bounds, Committed, Limits, Outcome, Place, Result, RunId, Setup, SubagentId, Timestamp,
-    Transcript, Worktree,
+    Batch, Bounds, Committed, Limits, Outcome, Place, QuestionId, Result, RunId, Setup, SubagentId,
+    Timestamp, Transcript, Worktree,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,10 @@ pub enum Input {
     /// The store could not give the history that this run left.
     Unreadable(RunId),
     Limits(Limits),
+    /// Whether anybody holds the session's [`Approvals`](crate::Approvals) from now on.
+    Approver(bool),
+    /// The holder has dropped this approval.
+    ApprovalDropped(QuestionId),
     /// Closes the session, with `drain_ms` after the turns in progress or that long.
     Close {
         drain_ms: Option<u64>,
@@ -52,8 +56,10 @@ pub enum Effect {
 
     /// Starts the actor of a new generation.
     Start(Box<Launch>),
-    /// Starts the actor of an active one whose parent's actor is new.
+    /// Starts the actor of an active one that has hibernated, or whose parent's actor is new.
     StartAgain(SubagentId),
+    /// Has a subagent's actor drop its worker and go. Its parent's then reports [`Progress::Hibernated`].
+    Hibernate(SubagentId),
     /// Hands a subagent's actor the steering message with this number.
     Steer(RunKey, u32, Arc<str>),
     /// Has a subagent's actor stop its work by this time, and answer [`Progress::Stopped`].

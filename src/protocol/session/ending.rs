@@ -31,6 +31,7 @@ impl Machine {
         self.interrupt_worker(id, WorkPhase::Stopping { deadline, step });
         self.timers.set(Timer::Deadline(id), None);
         self.timers.set(Timer::Notices(id), None);
+        self.provide_actor(id);
         self.reschedule(id);
     }
 
@@ -130,14 +131,15 @@ impl Machine {
                 History::default()
             },
             record: record.clone(),
-            task: active.task,
+            task: active.task.unwrap_or_else(|| record.latest.prompt.clone()),
             cwd: stopped.cwd.unwrap_or_else(|| self.settings.cwd.clone()),
         }));
         let is_superseded = |run: &_| record.runs().all(|needed| needed != run);
         self.release(active.earlier_runs.into_iter().filter(is_superseded));
+        let seen = self.seen(&record);
         Seen {
-            output: active.output,
-            ..self.seen(&record)
+            output: active.output.or(seen.output),
+            ..seen
         }
     }
 
@@ -150,5 +152,6 @@ impl Machine {
         self.reconsider_answer(parent);
         self.release_slot(id);
         self.admit_queued(parent);
+        self.watch_idleness(parent);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::command::{CallId, Seen};
+use super::command::{CallId, Patience, Seen};
 use crate::protocol::{Caller, Result, SubagentId, WaitFor};
 
 #[derive(Default)]
@@ -21,9 +21,7 @@ pub struct PendingJoin {
     pub targets: Vec<Target>,
     /// How many of the targets the caller named. A cancel may wait for more.
     pub named: usize,
-    pub ends_at_steer: bool,
-    /// Abandoning it cancels its targets.
-    pub cancels_if_abandoned: bool,
+    pub patience: Patience,
     /// How many more ends satisfy it.
     missing: usize,
 }
@@ -47,13 +45,20 @@ impl PendingJoin {
             caller,
             tool_call: None,
             named: targets.len(),
-            ends_at_steer: false,
-            cancels_if_abandoned: false,
+            patience: Patience::default(),
             missing: match wait_for {
                 WaitFor::All => active,
                 WaitFor::Any => usize::from(active > 0 && !has_end),
             },
             targets,
+        }
+    }
+
+    /// One that no end satisfies.
+    pub fn endless(caller: Caller) -> Self {
+        Self {
+            missing: 1,
+            ..Self::new(caller, Vec::new(), WaitFor::All)
         }
     }
 
@@ -111,7 +116,7 @@ impl Joins {
         let join = self
             .by_call
             .get(&call)
-            .filter(|join| join.cancels_if_abandoned);
+            .filter(|join| join.patience.cancels_if_abandoned);
         let children = join
             .into_iter()
             .flat_map(|join| join.active().map(|(_, id)| (join.caller, id)));
@@ -125,12 +130,23 @@ impl Joins {
             .is_some_and(|it| it.0 == id)
     }
 
+    /// The joins for `target` that a question for their callers ends.
+    pub fn ending_at_question(&self, target: SubagentId) -> impl Iterator<Item = (CallId, Caller)> {
+        let bound = self
+            .by_target
+            .range((target, 0, 0)..=(target, CallId::MAX, usize::MAX));
+        let joins = bound.map(|(_, call, _)| (*call, &self.by_call[call]));
+        joins
+            .filter(|(_, join)| join.patience.ends_at_question)
+            .map(|(call, join)| (call, join.caller))
+    }
+
     /// The joins of `caller`'s tool calls that a steering message for it ends.
     pub fn ending_at_steer(&self, caller: SubagentId) -> Vec<CallId> {
         let calls = self.by_caller.range((caller, 0)..=(caller, CallId::MAX));
         let calls = calls.map(|(_, call)| *call);
         calls
-            .filter(|call| self.by_call[call].ends_at_steer)
+            .filter(|call| self.by_call[call].patience.ends_at_steer)
             .collect()
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{
+    askers::Askers,
     command::{CallId, Reply, Seen, Spawn},
     commits::{Commits, IfUnwritten},
     effect::Effect,
@@ -20,8 +21,8 @@ use super::{
 };
 use crate::protocol::{
     Bound, Bounds, Caller, Code, Entry, Generation, History, KeptReport, LogEntry, PREVIEW_BYTES,
-    Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId, Timestamp, Transcript,
-    Tree, hash_key,
+    Place, QuestionId, Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId,
+    Timestamp, Transcript, Tree, hash_key,
 };
 
 /// What a session is opened with. Only the limits in `bounds` change while it is open.
@@ -43,6 +44,8 @@ pub struct Settings {
     pub max_history_bytes: Option<usize>,
     /// The store keeps a run for as long as a fork refers to it.
     pub shares_runs: bool,
+    /// The host answers questions and approvals, so those wait for it however long that takes.
+    pub is_attended: bool,
 }
 
 pub struct Machine {
@@ -52,6 +55,8 @@ pub struct Machine {
     pub(super) active: BTreeMap<SubagentId, Box<Active>>,
     pub(super) slots: Slots,
     pub(super) joins: Joins,
+    pub(super) askers: Askers,
+    pub(super) has_approver: bool,
     /// The spawns that wait for a place in a full session, by parent and in order.
     pub(super) queued_spawns: BTreeMap<SubagentId, VecDeque<QueuedSpawn>>,
     pub(super) unconfirmed: Unconfirmed,
@@ -74,8 +79,8 @@ pub(super) struct Active {
     pub phase: WorkPhase,
     /// Steps of its worker that wait for a slot.
     pub parked: Vec<(Option<CallId>, Progress)>,
-    /// Its whole prompt.
-    pub task: Arc<str>,
+    /// Its whole prompt and output. Hibernating lets go of long ones, which the store has.
+    pub task: Option<Arc<str>>,
     pub output: Option<Arc<str>>,
     /// The history that comes before its own log.
     pub after: History,
@@ -98,6 +103,12 @@ pub(super) struct Active {
     pub backoff_ms: u64,
     /// It has made or opened its worktree, and has not closed it.
     pub has_worktree: bool,
+    /// It has an actor, or one is being started.
+    pub has_actor: bool,
+    /// Its next worker takes over from one that has hibernated.
+    pub has_hibernated: bool,
+    /// The questions for its model that this has been shown since they were last all answered.
+    pub questions_seen: BTreeSet<QuestionId>,
 }
 
 /// An end that a reply shows its caller.
@@ -146,15 +157,31 @@ impl Machine {
         (caller.generation == Some(latest.number)).then_some(active)
     }
 
+    /// Whether the generation that makes a call may still start things.
+    pub(super) fn goes_on(&self, caller: Caller) -> bool {
+        let latest = self.tree.get(caller.id).map(|it| &it.latest);
+        latest.is_some_and(|it| caller.generation == Some(it.number) && it.goes_on())
+    }
+
     pub(super) fn seen(&self, record: &Arc<Record>) -> Seen {
-        let output = match self.active.get(&record.id) {
-            Some(active) => active.output.clone(),
-            None => self.commits.uncommitted_output(&record.latest.run),
-        };
+        let output = self.active.get(&record.id).and_then(|it| it.output.clone());
         Seen {
             record: record.clone(),
             depth: self.tree.lineage(record.id).count(),
-            output,
+            output: output.or_else(|| self.commits.uncommitted_output(&record.latest.run)),
+            question: self.tree.questions.passing(record.id).next().cloned(),
+        }
+    }
+
+    pub(super) fn place(&self, record: &Record) -> Place {
+        let mut ancestors = Vec::from_iter(self.tree.lineage(record.parent));
+        ancestors.reverse();
+        Place {
+            session: self.settings.session.clone(),
+            subagent: record.id,
+            ancestors,
+            agent: record.setup.agent.clone(),
+            generation: record.latest.number,
         }
     }
 

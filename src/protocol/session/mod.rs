@@ -13,6 +13,8 @@
 //!   in the same batch as the fact that says so.
 //! - **S6.** A generation ends only after its actor has confirmed that its work has stopped.
 
+mod askers;
+mod asking;
 mod begin;
 mod calls;
 mod closing;
@@ -20,6 +22,8 @@ mod command;
 mod commits;
 mod effect;
 mod ending;
+mod function;
+mod hibernation;
 mod joins;
 mod lifecycle;
 mod machine;

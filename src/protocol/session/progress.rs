@@ -55,11 +55,12 @@ pub enum Progress {
     },
     /// From now on, this many calls of the reply wait for others to be over.
     HoldBack(usize),
-    /// This call does nothing but wait for an approval, until it starts or has its result.
-    AwaitApproval(u32),
+    /// This call has waited, and is about to work again.
+    Proceed(u32),
     /// It gets [`Directive::Call`].
     StartCall(CallStart),
     FinishCall(CallEnd),
+    Function(FunctionProgress),
     /// The last reply was an answer, and `is_valid` if it fits any schema. The generation completes,
     /// or the worker gets [`Directive::AnotherTurn`] or [`Directive::AnswerAgain`].
     Conclude {
@@ -68,9 +69,38 @@ pub enum Progress {
     Fail(Outcome),
     /// The worker panicked, or the subagent's actor died, for this cause.
     Crashed(String),
+    /// The actor has gone, as [`Effect::Hibernate`](super::Effect::Hibernate) asked.
+    Hibernated,
+    /// The whole prompt, which the session let go of while the generation hibernated.
+    Woke(Arc<str>),
     Stopped(StopReport),
     /// The worktree as it is kept, or `None` if it had no changes and is gone.
     WorktreeClosed(Option<Worktree>),
+}
+
+/// The number of the one call that a whole function counts as.
+pub const FUNCTION_CALL: u32 = 0;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FunctionProgress {
+    /// The function is about to be called. It gets [`Directive::Enter`].
+    Enter,
+    /// A step is about to run. Its start is logged, unless it is safe to repeat.
+    BeginStep {
+        number: u32,
+        key: Arc<str>,
+        is_repeatable: bool,
+    },
+    /// The step has returned, or was dropped, and `entry` logs that if anything does.
+    EndStep {
+        number: u32,
+        is_error: bool,
+        entry: Option<Entry>,
+    },
+    /// It has read the oldest steering message that was waiting.
+    TookSteer,
+    /// It will be called again, so the waits that it drops from now on leave their children and questions as they are.
+    Detach,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -93,7 +123,7 @@ pub struct CallStart {
     pub tool: Arc<str>,
     /// The start of its arguments.
     pub arguments: Arc<str>,
-    /// Set if the call only waits for children: the id under which it is taken up again.
+    /// Set if the call only waits: the id under which it is taken up again.
     pub wait: Option<Arc<str>>,
 }
 
@@ -104,7 +134,7 @@ pub struct CallEnd {
     pub result: ToolResult,
     /// The file that the call has shown or changed, with its stamp.
     pub file: Option<(String, u64)>,
-    /// The call only waited for children.
+    /// The call only waited.
     pub was_wait: bool,
 }
 
@@ -142,6 +172,10 @@ pub enum Directive {
     Call {
         limit_ms: Option<u64>,
     },
+    /// The function may run. The first steering message that it has yet to read has this number.
+    Enter {
+        next_steer: u32,
+    },
     /// A steering message or a child's end has come since the answer.
     AnotherTurn,
     /// The answer would be final, and is not valid.
@@ -149,7 +183,7 @@ pub enum Directive {
 }
 
 /// Where a generation stands, for a worker that takes over.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Standing {
     /// Its whole history so far, all of which is committed.
     pub history: History,
@@ -157,6 +191,8 @@ pub struct Standing {
     /// The first number that no call of the generation has had.
     pub next_call: u32,
     pub backoff_ms: u64,
+    /// The worker before it did not crash, but was put away while it waited.
+    pub has_hibernated: bool,
 }
 
 /// The terms on which a request may be sent.

@@ -24,7 +24,9 @@ impl Machine {
                 mid_turn.remove(&id);
                 if !matches!(
                     phase,
-                    WorkPhase::Answered { .. } | WorkPhase::Stopping { .. }
+                    WorkPhase::Answered { .. }
+                        | WorkPhase::Hibernating(_)
+                        | WorkPhase::Stopping { .. }
                 ) {
                     *phase = WorkPhase::Drained;
                 }
@@ -39,6 +41,7 @@ impl Machine {
         } else if let Demand::None(wait) = demand {
             self.release_slot(id);
             self.rules().wait(id, wait);
+            self.watch_idleness(id);
         } else {
             self.claim_slot(id, Priority::Returning);
         }

@@ -25,6 +25,8 @@ impl Machine {
             active: Default::default(),
             slots: Default::default(),
             joins: Default::default(),
+            askers: Default::default(),
+            has_approver: false,
             queued_spawns: Default::default(),
             unconfirmed: Default::default(),
             snapshot_readers: Default::default(),
@@ -116,6 +118,8 @@ impl Machine {
                 }
             }
             Input::Limits(limits) => self.set_limits(limits),
+            Input::Approver(has_approver) => self.set_approver(has_approver),
+            Input::ApprovalDropped(id) => self.approval_dropped(id),
             Input::Close { drain_ms } => self.close(drain_ms),
             Input::SubagentStarted(_) | Input::Tick => {}
         }
@@ -134,13 +138,18 @@ impl Machine {
         };
         self.facts_handled += 1;
         let (id, generation) = (fact.subagent_id, fact.generation);
-        match fact.kind {
+        match &fact.kind {
             _ if !self.active.contains_key(&id) || self.latest(id).number != generation => {}
             EventKind::Steered { .. } => self.steered(Caller::inside(id, generation)),
             EventKind::Spawned { .. }
             | EventKind::Resumed { .. }
             | EventKind::Working
             | EventKind::Waiting => self.watch_deadline(id),
+            EventKind::Asked { question } => self.asked(&question.clone()),
+            EventKind::Answered {
+                question_id,
+                answer,
+            } => self.answered(id, *question_id, (**answer).clone()),
             EventKind::Ending { .. } => self.begin_stop(id),
             _ => {}
         }
@@ -154,6 +163,7 @@ impl Machine {
         match timer {
             Timer::Deadline(id) => self.watch_deadline(id),
             Timer::Notices(id) => self.reconsider_answer(id),
+            Timer::Hibernate(id) => self.hibernate(id),
             Timer::Join(call) => {
                 self.answer_join(call, true);
                 self.refuse_queued(
@@ -172,7 +182,7 @@ impl Machine {
         for call in self.joins.ending_at_steer(subagent.id) {
             self.answer_join(call, false);
         }
-        self.refuse_queued_if_steered(subagent);
+        self.refuse_queued_if_wanted(subagent.id);
         self.reconsider_answer(subagent.id);
     }
 
@@ -196,7 +206,7 @@ impl Machine {
         let children = self
             .tree
             .active_children(id)
-            .filter(|_| id != SubagentId::MAIN);
+            .filter(|it| id != SubagentId::MAIN && self.active[&it.id].has_actor);
         self.effects
             .extend(children.map(|child| Effect::StartAgain(child.id)));
         self.send_steers(id, usize::MAX);

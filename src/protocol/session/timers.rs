@@ -11,6 +11,8 @@ pub enum Timer {
     Deadline(SubagentId),
     /// A parent that has answered has waited long enough for more notices.
     Notices(SubagentId),
+    /// A generation has waited for an answer long enough to hibernate.
+    Hibernate(SubagentId),
     /// A join has waited as long as it would.
     Join(CallId),
     /// The turns in progress have had their time to finish.

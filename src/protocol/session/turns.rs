@@ -4,12 +4,16 @@ use std::{mem::take, sync::Arc};
 
 use super::{
     command::CallId,
+    lifecycle::Stage,
     machine::{Machine, Shown},
-    phase::WorkPhase,
-    progress::{CallEnd, CallStart, Clearance, Directive, Progress, RunKey, Standing, TurnStart},
+    phase::{OpenCalls, WorkPhase},
+    progress::{
+        CallEnd, CallStart, Clearance, Directive, FUNCTION_CALL, FunctionProgress, Progress,
+        RunKey, Standing, TurnStart,
+    },
     slots::Claim,
 };
-use crate::protocol::{Caller, Entry, Estimate, EventKind, SubagentId, Wait, notes};
+use crate::protocol::{Caller, Entry, Estimate, EventKind, SubagentId, notes};
 
 /// How many of the latest calls `inspect` shows.
 const LAST_TOOLS: usize = 5;
@@ -35,7 +39,7 @@ impl Machine {
             Progress::Restart => self.restart_worker(id, call),
             Progress::Start { open_calls } => {
                 if open_calls > 0 {
-                    self.active(id).phase = WorkPhase::with_calls(open_calls);
+                    self.active(id).phase = self.running_calls(id, open_calls);
                 }
                 self.direct(call, Directive::Go);
             }
@@ -65,12 +69,14 @@ impl Machine {
                 }
                 self.reschedule(id);
             }
-            Progress::AwaitApproval(number) => {
-                self.set_wait(self.caller(id), Some(number), Some(Wait::Approval));
-            }
+            Progress::Proceed(_) => self.direct(call, Directive::Go),
             Progress::StartCall(start) => self.start_call(id, call, start),
             Progress::FinishCall(end) => self.finish_call(id, end),
+            Progress::Function(progress) => self.function_progress(id, call, progress),
             Progress::Conclude { is_valid } => {
+                if self.record(id).setup.is_function() {
+                    self.discard_awaited_children(id);
+                }
                 self.active(id).phase = WorkPhase::Answered { call, is_valid };
                 self.reconsider_answer(id);
             }
@@ -85,6 +91,8 @@ impl Machine {
                 let backoff = self.rules().crashed(id, &cause, &policy);
                 self.active(id).backoff_ms = backoff.as_millis().try_into().unwrap_or(u64::MAX);
             }
+            Progress::Hibernated => self.hibernated(id),
+            Progress::Woke(task) => _ = self.active(id).task.get_or_insert(task),
             Progress::Stopped(report) => self.stopped(id, report),
             Progress::WorktreeClosed(kept) => self.worktree_closed(id, kept),
         }
@@ -92,14 +100,22 @@ impl Machine {
 
     /// A step that starts work needs a slot (S4), and then starts the clock. Any other may always be taken.
     fn may_proceed(&mut self, id: SubagentId, progress: &Progress) -> bool {
+        use FunctionProgress::{BeginStep, Enter};
+        let is_draining = matches!(self.lifecycle.stage, Stage::Draining(_));
         let phase = &mut self.active(id).phase;
-        match (progress, &mut *phase) {
-            (Progress::Start { .. } | Progress::BeginTurn(_), _) => *phase = WorkPhase::Ready,
-            (Progress::Request(_), WorkPhase::Paused { .. }) => *phase = WorkPhase::with_calls(0),
-            (Progress::StartCall(start), WorkPhase::InTurn(calls)) => {
-                _ = calls.waits.remove(&start.number)
+        let is_at_work =
+            |phase: &mut WorkPhase, number| phase.calls().is_some_and(|it| it.is_at_work(number));
+        match progress {
+            Progress::Start { .. } | Progress::BeginTurn(_) | Progress::Function(Enter) => {
+                *phase = WorkPhase::Ready
             }
-            (Progress::Request(_) | Progress::StartCall(_), _) => {}
+            Progress::Request(_) if matches!(phase, WorkPhase::Paused { .. }) => {
+                *phase = WorkPhase::asking()
+            }
+            Progress::Request(_) | Progress::StartCall(_) => {}
+            Progress::Function(BeginStep { .. }) if is_draining => return false,
+            Progress::Function(BeginStep { .. }) if is_at_work(phase, FUNCTION_CALL) => {}
+            Progress::Proceed(number) if is_at_work(phase, *number) => {}
             _ => return true,
         }
         self.reschedule(id);
@@ -112,10 +128,19 @@ impl Machine {
 
     pub(super) fn granted(&mut self, claim: Claim) {
         if self.slots.grant(claim) {
-            for (call, progress) in take(&mut self.active(claim.subagent).parked) {
-                self.progress(claim.subagent, call, progress);
-            }
+            self.unpark(claim.subagent);
         }
+    }
+
+    /// Tries the steps of `id` again that were waiting for a slot.
+    pub(super) fn unpark(&mut self, id: SubagentId) {
+        for (call, progress) in take(&mut self.active(id).parked) {
+            self.progress(id, call, progress);
+        }
+    }
+
+    fn running_calls(&self, id: SubagentId, count: usize) -> WorkPhase {
+        WorkPhase::InTurn(OpenCalls::new(self.active[&id].next_call, count))
     }
 
     /// Refuses every step that the worker of `id` waits on, and puts it in `phase`.
@@ -140,7 +165,7 @@ impl Machine {
         }
     }
 
-    fn caller(&self, id: SubagentId) -> Caller {
+    pub(super) fn caller(&self, id: SubagentId) -> Caller {
         Caller::inside(id, self.latest(id).number)
     }
 
@@ -159,6 +184,7 @@ impl Machine {
             turns: record.latest.turns,
             next_call: active.next_call,
             backoff_ms: take(&mut active.backoff_ms),
+            has_hibernated: take(&mut active.has_hibernated),
         };
         self.direct_after_commit(call, Directive::Recover(standing));
     }
@@ -181,12 +207,14 @@ impl Machine {
         let Some(delivery) = self.rules().begin_turn(id, is_idle, is_new, begun) else {
             return self.refuse(call);
         };
+        self.rules().close_questions(id);
         let lists_children = start.recap && self.record(id).setup.manages_children();
         let own_notes = [
             lists_children
                 .then(|| notes::roster(self.tree.children(id)))
                 .flatten(),
             (!delivery.notices.is_empty()).then(|| notes::notices(&delivery.notices)),
+            self.note_of_questions(id, start.after_answer),
             delivery.wrap_up.then(|| notes::WRAP_UP.into()),
             start.after_answer.then(|| notes::REPLACES_ANSWER.into()),
         ];
@@ -201,7 +229,7 @@ impl Machine {
         entries
             .iter()
             .for_each(|entry| self.append(id, entry.clone()));
-        self.active(id).phase = WorkPhase::with_calls(0);
+        self.active(id).phase = WorkPhase::asking();
         self.direct(call, Directive::Turn(entries));
     }
 
@@ -225,7 +253,7 @@ impl Machine {
             self.say(id, output);
             entries.into_iter().for_each(|entry| self.append(id, entry));
             self.active(id).is_asking = false;
-            self.enter(id, WorkPhase::with_calls(calls));
+            self.enter(id, self.running_calls(id, calls));
         }
     }
 
@@ -238,12 +266,6 @@ impl Machine {
             arguments,
             wait,
         } = start;
-        let active = self.active(id);
-        active.next_call = active.next_call.max(number + 1);
-        if active.last_tools.len() == LAST_TOOLS {
-            active.last_tools.pop_front();
-        }
-        active.last_tools.push_back(format!("{tool} {arguments}"));
         self.append(
             id,
             Entry::ToolStart {
@@ -252,18 +274,35 @@ impl Machine {
                 wait,
             },
         );
-        self.rules().emit(
-            id,
-            EventKind::ToolStarted {
-                call: number,
-                tool,
-                arguments,
-            },
-        );
+        self.begin_call(id, number, tool, arguments);
         let limit_ms = self
             .record(id)
             .step_timeout_ms(&self.settings.bounds.limits);
         self.direct_after_commit(call, Directive::Call { limit_ms });
+    }
+
+    /// Shows the start of a tool call or a step.
+    pub(super) fn begin_call(
+        &mut self,
+        id: SubagentId,
+        call: u32,
+        tool: Arc<str>,
+        arguments: Arc<str>,
+    ) {
+        let active = self.active(id);
+        active.next_call = active.next_call.max(call + 1);
+        if active.last_tools.len() == LAST_TOOLS {
+            active.last_tools.pop_front();
+        }
+        active.last_tools.push_back(format!("{tool} {arguments}"));
+        self.rules().emit(
+            id,
+            EventKind::ToolStarted {
+                call,
+                tool,
+                arguments,
+            },
+        );
     }
 
     fn finish_call(&mut self, id: SubagentId, end: CallEnd) {
@@ -278,8 +317,7 @@ impl Machine {
         }
         active.next_call = active.next_call.max(number + 1);
         if let Some(calls) = active.phase.calls() {
-            calls.count = calls.count.saturating_sub(1);
-            calls.waits.remove(&number);
+            calls.finish(number);
         }
         let shown = Vec::from_iter(active.shown.extract_if(.., |(by, _)| *by == number));
         let (tool, is_error) = (end.tool.clone(), end.result.is_error);

@@ -37,15 +37,28 @@ impl Machine {
         patience: Patience,
     ) {
         let (caller, is_satisfied) = (join.caller, join.is_satisfied());
-        (join.tool_call, join.ends_at_steer) = (tool_call, patience.ends_at_steer);
+        let is_asked = |id| {
+            self.tree
+                .questions
+                .passing(id)
+                .any(|it| self.tree.is_for(it, caller))
+        };
+        let is_wanted = patience.ends_at_steer && self.is_steered(caller)
+            || patience.ends_at_question && join.active().any(|(_, id)| is_asked(id));
+        let wait = if join.targets.is_empty() {
+            Wait::Steer
+        } else {
+            Wait::Children
+        };
+        (join.tool_call, join.patience) = (tool_call, patience);
         self.joins.insert(call, join);
         if is_satisfied || patience.limit_ms == Some(0) {
             self.answer_join(call, !is_satisfied);
-        } else if patience.ends_at_steer && self.is_steered(caller) {
+        } else if is_wanted {
             self.answer_join(call, false);
         } else {
             self.limit_join(call, patience);
-            self.await_children(caller, tool_call);
+            self.set_wait(caller, tool_call, call, Some(wait));
         }
     }
 
@@ -62,21 +75,22 @@ impl Machine {
         record.is_some_and(|record| !record.latest.steers.is_empty())
     }
 
-    pub(super) fn await_children(&mut self, caller: Caller, tool_call: Option<u32>) {
-        self.set_wait(caller, tool_call, Some(Wait::Children));
-    }
-
-    /// Notes what a tool call of `caller` waits for from now on, if anything.
-    pub(super) fn set_wait(&mut self, caller: Caller, tool_call: Option<u32>, wait: Option<Wait>) {
+    /// Notes what a tool call of `caller` waits for in the command `call` from now on, if anything.
+    pub(super) fn set_wait(
+        &mut self,
+        caller: Caller,
+        tool_call: Option<u32>,
+        call: CallId,
+        wait: Option<Wait>,
+    ) {
         let calls = self
             .active_caller(caller)
             .and_then(|active| active.phase.calls());
         if let Some((calls, number)) = calls.zip(tool_call) {
-            match wait {
-                Some(wait) => calls.waits.insert(number, wait),
-                None => calls.waits.remove(&number),
-            };
+            calls.set_wait(number, call, wait);
             self.reschedule(caller.id);
+            // Its claim is gone, and the other parts of the same code need none.
+            wait.inspect(|_| self.unpark(caller.id));
         }
     }
 
@@ -94,9 +108,16 @@ impl Machine {
                 Target::Settled(seen) => seen,
                 Target::Active(id) => Ok(self.seen(self.record(id))),
             });
-        let seen = seen.collect();
+        let seen = Vec::from_iter(seen);
+        if let Some(active) = self
+            .active_caller(join.caller)
+            .filter(|_| join.patience.ends_at_steer)
+        {
+            let shown = seen.iter().flatten().filter_map(|it| it.question.as_ref());
+            active.questions_seen.extend(shown.map(|it| it.id));
+        }
         self.reply(call, Ok(Reply::Joined(Waited { seen, timed_out })));
-        self.set_wait(join.caller, join.tool_call, None);
+        self.set_wait(join.caller, join.tool_call, call, None);
     }
 
     /// Decides what follows the answer of `id`, if it has given one and that is not yet decided.
@@ -113,7 +134,11 @@ impl Machine {
         match next {
             _ if !self.latest(id).goes_on() => {}
             AtAnswer::Finish if is_valid => self.rules().complete(id),
-            AtAnswer::Wait(until) => self.timers.set(Timer::Notices(id), until),
+            AtAnswer::Wait(until) => {
+                let is_attended = self.settings.is_attended;
+                self.timers.set(Timer::Notices(id), until);
+                self.rules().pass_questions_on(id, is_attended);
+            }
             AtAnswer::Finish | AtAnswer::AnotherTurn => {
                 self.active(id).phase = WorkPhase::Ready;
                 let is_final = next == AtAnswer::Finish;

@@ -46,6 +46,8 @@ pub struct NewSubagent<'a> {
     /// A limit on records below the session's.
     pub max_records: usize,
     pub awaited: Option<Awaited>,
+    pub skips_parent: bool,
+    pub step: Option<Arc<str>>,
     pub inherited: Option<History>,
     pub first: Followup<'a>,
 }
@@ -73,11 +75,10 @@ impl Followup<'_> {
             workspace: self.workspace,
         });
         let terms = Terms {
-            awaited: None,
-            inherited: None,
             keyed: self.keyed,
             bounds: self.bounds,
             ceiling: self.ceiling,
+            ..Terms::default()
         };
         (start, terms)
     }
@@ -172,7 +173,7 @@ impl Tree {
         (self.children(parent)).filter(move |child| child.latest.awaited.as_ref() == Some(call))
     }
 
-    /// The active children of `parent` that a `run` or `delegate` call has started.
+    /// The active children of `parent` that a call has started in order to wait for them.
     pub fn awaited_children(&self, parent: SubagentId) -> impl Iterator<Item = &Arc<Record>> {
         self.awaited
             .under(parent)
@@ -250,8 +251,8 @@ impl Tree {
 impl Rules<'_> {
     /// Gives the new id, and the records that were removed to make room.
     ///
-    /// A `delegate` call is never refused for lack of room, since its caller may have no way to
-    /// make any.
+    /// A `delegate` call, or code that waits for the child, is never refused for lack of room, since
+    /// it may have no way to make any.
     pub fn spawn(
         &mut self,
         caller: Caller,
@@ -275,7 +276,7 @@ impl Rules<'_> {
         }
         let max_records = self.limits.max_conversations.min(new.max_records);
         let room = self.tree.make_room(max_records);
-        if room.is_err() && !matches!(new.awaited, Some(Awaited::Delegate(_))) {
+        if room.is_err() && !matches!(new.awaited, Some(Awaited::Delegate(_) | Awaited::Code)) {
             let ended = self
                 .tree
                 .children(caller.id)
@@ -293,6 +294,7 @@ impl Rules<'_> {
             .collect();
         let (start, mut terms) = new.first.start(id, caller.party, payer);
         (terms.awaited, terms.inherited) = (new.awaited, new.inherited);
+        (terms.skips_parent, terms.step) = (new.skips_parent, new.step);
         self.first_generation(caller.id, head(new.label.trim(), 120), (start, terms));
         Ok((id, removed))
     }
@@ -341,6 +343,7 @@ impl Rules<'_> {
         }
         let (mut start, mut terms) = next.start(id, latest.initiated_by, latest.payer);
         (start.prompt, terms.awaited) = (latest.prompt.clone(), latest.awaited.clone());
+        terms.skips_parent = latest.skips_parent;
         self.next_generation(id, true, (start, terms));
         Ok(())
     }
@@ -382,12 +385,24 @@ impl Rules<'_> {
     ) {
         if !continued {
             self.withdraw_children(id);
+            self.close_questions(id);
         }
         let number = self.tree.records[&id].latest.number.saturating_add(1);
         self.emit_start(id, number, EventKind::Resumed { continued, start }, terms);
     }
 
+    /// Steers `id`, or answers the question that it shows. Whoever is asked may steer the asker at any depth.
     pub fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<()> {
+        let shown = self.tree.questions.passing(id).next().cloned();
+        if let Some(question) = shown {
+            let is_asked = self.tree.is_for(&question, caller);
+            self.tree.find(
+                caller,
+                id,
+                if is_asked { Access::Look } else { Access::Own },
+            )?;
+            return self.answer(question.id, message.into());
+        }
         let record = self.tree.find(caller, id, Access::Own)?;
         let (latest, is_followed) = (&record.latest, record.is_followed());
         check_prompt("message", message)?;
@@ -424,6 +439,15 @@ impl Rules<'_> {
             self.end(child, orphaned);
         }
         Ok(())
+    }
+
+    /// Cancels a child that `caller` has stopped waiting for, and has no other way to reach.
+    pub fn discard(&mut self, caller: Caller, id: SubagentId) {
+        let is_cancelled = self.cancel(caller, id).is_ok();
+        let record = self.tree.get(id).filter(|_| is_cancelled);
+        if record.is_some_and(|it| it.step.is_some() && !it.latest.withdrawn) {
+            self.emit(id, EventKind::Withdrawn { outcome: None });
+        }
     }
 
     /// Sets the caller's receipt on a generation, if that has ended and is still the latest.
@@ -518,7 +542,8 @@ impl Rules<'_> {
 
     fn remove_subtree(&mut self, id: SubagentId) -> Vec<Arc<Record>> {
         let subtree = self.tree.get(id).into_iter();
-        let removed = subtree.chain(self.tree.descendants(id)).cloned().collect();
+        let removed = Vec::from_iter(subtree.chain(self.tree.descendants(id)).cloned());
+        removed.iter().for_each(|it| self.close_questions(it.id));
         self.emit(id, EventKind::Removed);
         removed
     }

@@ -9,9 +9,12 @@
 //! 4. A parent's id is lower than its children's.
 //! 5. A receipt is set only on an ended generation.
 //! 6. A final end is never changed, and work that was withdrawn is never continued.
+//! 7. A question is open only while the work that asks it goes on, or can be continued.
 
+mod asking;
 mod calls;
 mod keys;
+mod questions;
 mod record;
 mod rules;
 mod state;

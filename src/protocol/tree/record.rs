@@ -26,6 +26,9 @@ pub struct Record {
     /// The fingerprint of the task that the key was given with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keyed_task: Option<u64>,
+    /// Set if a function or a tool has started it: the key by which a function finds it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<Arc<str>>,
     pub setup: Arc<Setup>,
     /// What a follow-up continues from. While a generation is active, what that one began with.
     pub history: History,
@@ -54,6 +57,9 @@ pub struct Generation {
     pub prompt: Arc<str>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub awaited: Option<Awaited>,
+    /// Whoever began it cannot steer it, so its questions go further up.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub skips_parent: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -155,6 +161,7 @@ impl Generation {
             payer: start.payer,
             prompt: start.prompt.clone(),
             awaited: fact.terms().awaited.clone(),
+            skips_parent: fact.terms().skips_parent,
             started_at: None,
             finished_at: None,
             last_activity_at: fact.at,
@@ -170,7 +177,8 @@ impl Generation {
             spent: Spent::default(),
             steers: Vec::new(),
             delivered: Vec::new(),
-            subscribed: start.initiated_by == Party::Model,
+            subscribed: start.initiated_by == Party::Model
+                && fact.terms().awaited != Some(Awaited::Code),
             receipts: Vec::new(),
             followed: false,
             withdrawn: false,
@@ -244,6 +252,7 @@ impl Record {
             label: label.clone(),
             key: key.clone(),
             keyed_task: fact.terms().keyed.as_ref().map(|keyed| keyed.task),
+            step: fact.terms().step.clone(),
             setup: start.setup.clone(),
             history: fact.terms().inherited.clone().unwrap_or_default(),
             is_unreadable: false,
@@ -278,7 +287,9 @@ impl Record {
     pub fn is_disposable(&self) -> bool {
         let latest = &self.latest;
         let is_done_with = match latest.awaited {
-            None => false,
+            // Code collects a child only once it has no more use for the record.
+            _ if self.step.is_some() => latest.withdrawn || latest.receipts.contains(&Party::Model),
+            None | Some(Awaited::Code) => false,
             Some(Awaited::Run) => true,
             Some(Awaited::Delegate(_)) => {
                 latest.receipts.contains(&latest.initiated_by)
@@ -353,7 +364,8 @@ impl Record {
                 }
             }
             EventKind::Delivered => {
-                for message in std::mem::take(&mut latest.steers) {
+                let count = fact.delivered().min(latest.steers.len());
+                for message in latest.steers.drain(..count) {
                     let start = text::head(&message, REMEMBERED_BYTES);
                     remember(&mut latest.delivered, start.into());
                 }
@@ -391,6 +403,10 @@ impl Record {
             }
             EventKind::Spawned { .. }
             | EventKind::ToolFinished { .. }
+            | EventKind::Asked { .. }
+            | EventKind::Reminded { .. }
+            | EventKind::Answered { .. }
+            | EventKind::QuestionClosed { .. }
             | EventKind::Compacted
             | EventKind::Noted
             | EventKind::Removed

@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Record, Tree, record::interrupted};
 use crate::protocol::{
-    Detail, EventKind, Fact, Limits, Outcome, Reason, RestartPolicy, Saved, SubagentId, Timestamp,
+    Awaited, Detail, EventKind, Fact, Limits, Outcome, Reason, RestartPolicy, Saved, SubagentId,
+    Timestamp,
 };
 
 /// One step of a session: decisions about `tree` at the instant `now`.
@@ -70,12 +71,16 @@ impl Rules<'_> {
             if !self.tree.get(next).is_some_and(|r| r.latest.goes_on()) {
                 continue;
             }
-            // Only a later generation can have children that an earlier one left cut off.
-            if outcome.is_final() && self.tree.records[&next].latest.number > 1 {
+            if outcome.is_final() {
                 self.withdraw_children(next);
+                self.close_questions(next);
             }
+            let reason = match outcome.reason.is_some_and(Reason::can_continue) {
+                true => Reason::Shutdown,
+                false => Reason::ParentEnded,
+            };
             self.emit(next, EventKind::Ending { outcome });
-            let orphaned = || Reason::ParentEnded.because(format!("{id} ended early"));
+            let orphaned = || reason.because(format!("{id} ended early"));
             ending.extend(self.tree.dependents(next).map(|r| (r.id, orphaned())));
         }
     }
@@ -98,7 +103,15 @@ impl Rules<'_> {
             let outcome = cancel.filter(|_| record.latest.is_cut_off());
             let children = self.tree.children(next).filter(|it| it.works_for_parent());
             unwanted.extend(children.map(|child| (child.id, orphaned.clone())));
+            self.close_questions(next);
             self.emit(next, EventKind::Withdrawn { outcome });
+        }
+    }
+
+    /// `id` has no more use for its questions, or for their answers.
+    pub fn close_questions(&mut self, id: SubagentId) {
+        for question_id in Vec::from_iter(self.tree.questions.asked_by(id)) {
+            self.emit(id, EventKind::QuestionClosed { question_id });
         }
     }
 
@@ -199,6 +212,14 @@ impl Rules<'_> {
     /// Records the end of a generation that [`Tree::can_finish`].
     pub fn finish(&mut self, id: SubagentId, outcome: Outcome, history: Saved) {
         self.emit(id, EventKind::Ended { outcome, history });
+        // A tool call is never run again, so nobody would read what this went on to do.
+        let record = &self.tree.records[&id];
+        let is_function = |it: &Arc<Record>| it.setup.is_function();
+        if record.latest.awaited == Some(Awaited::Code)
+            && !self.tree.get(record.parent).is_some_and(is_function)
+        {
+            self.withdraw(id, None);
+        }
     }
 
     fn ids_where(&self, wanted: impl Fn(&Record) -> bool) -> Vec<SubagentId> {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     keys::{Keys, Retired},
+    questions::Questions,
     record::Record,
 };
 use crate::protocol::{Bounds, DEEPEST, EventKind, Fact, Party, SubagentId, Timestamp, Usage};
@@ -30,12 +31,13 @@ pub(crate) struct Tree {
     /// Indexes of `records`, so that no rule has to scan them.
     pub(super) children: Index,
     active: Index,
-    /// The active ones that a `run` or `delegate` call started.
+    /// The active ones that a call started in order to wait for them.
     pub(super) awaited: Index,
     pub(super) disposable: BTreeSet<SubagentId>,
     /// For the user, and for the model.
     pub(super) with_news: [Index; 2],
     pub keys: Keys,
+    pub questions: Questions,
 }
 
 /// A set of (parent, child) pairs.
@@ -126,7 +128,7 @@ impl Tree {
     }
 
     /// The tree as a host may keep it: it names no folder of this machine, and has none of the keys
-    /// whose reports only this session holds.
+    /// whose reports only this session holds, and no question, which only this session can settle.
     pub fn portable(&self) -> Self {
         let without_folders = |bounds: &mut Option<Arc<Bounds>>| {
             *bounds = bounds
@@ -134,7 +136,7 @@ impl Tree {
                 .map(|bounds| bounds.without_folders().into());
         };
         let mut tree = self.clone();
-        (tree.workspace, tree.keys.retired) = Default::default();
+        (tree.workspace, tree.keys.retired, tree.questions) = Default::default();
         without_folders(&mut tree.bounds);
         for record in tree
             .records
@@ -165,6 +167,7 @@ impl Tree {
             usage: self.usage,
             workspace: self.workspace.take(),
             bounds: self.bounds.take(),
+            questions: Questions::default(),
             ..other
         };
         let cut_off = self
@@ -187,7 +190,7 @@ impl Tree {
         was_free
     }
 
-    /// The same counters, and no records.
+    /// All of it but its records.
     pub fn without_records(&self) -> Self {
         let mut tree = Self {
             seq: self.seq,
@@ -195,6 +198,7 @@ impl Tree {
             usage: self.usage,
             workspace: self.workspace.clone(),
             bounds: self.bounds.clone(),
+            questions: self.questions.clone(),
             ..Self::default()
         };
         tree.keys.retired = self.keys.retired.clone();
@@ -255,6 +259,7 @@ impl Tree {
         let Some(record) = self.records.get_mut(&id).map(Arc::make_mut) else {
             return;
         };
+        self.questions.apply(fact, record.latest.payer);
         let before = Self::memberships(record);
         // Each prompt of the main agent has a key of its own.
         let is_prompt = id == SubagentId::MAIN
@@ -364,6 +369,8 @@ struct Stored {
     #[serde(default, skip_serializing_if = "Retired::is_empty")]
     retired_keys: Retired,
     records: Vec<Arc<Record>>,
+    #[serde(default, skip_serializing_if = "Questions::is_empty")]
+    questions: Questions,
 }
 
 impl From<Tree> for Stored {
@@ -376,6 +383,7 @@ impl From<Tree> for Stored {
             bounds: tree.bounds,
             retired_keys: tree.keys.retired,
             records: tree.records.into_values().collect(),
+            questions: tree.questions,
         }
     }
 }
@@ -390,6 +398,7 @@ impl TryFrom<Stored> for Tree {
             usage: stored.usage,
             workspace: stored.workspace,
             bounds: stored.bounds,
+            questions: stored.questions,
             ..Self::default()
         };
         tree.keys.retired = stored.retired_keys;

@@ -191,6 +191,8 @@ impl Session {
                 };
                 let keyed = Some(keyed).filter(|it| rules.tree.keys.find(it) == Ok(None));
                 let new = NewSubagent {
+                    skips_parent: false,
+                    step: None,
                     inherited: None,
                     label: "label",
                     max_records: usize::MAX,

@@ -58,13 +58,16 @@ impl Tree {
     pub fn at_answer(&self, id: SubagentId, limits: &Limits, now: Timestamp) -> AtAnswer {
         let waits = self.active_children(id).any(|child| child.is_followed());
         let own = Caller::inside(id, self.records[&id].latest.number);
+        // A function that has returned is not called again for a message that it did not read.
+        let is_steered =
+            !self.records[&id].latest.steers.is_empty() && !self.records[&id].setup.is_function();
         let oldest_notice = (self.news_for(own))
             .take_while(|_| self.gets_notices(own, limits))
             .filter(|(_, news)| news.kind == NoticeKind::Finished)
             .map(|(_, news)| news.at)
             .min();
         match oldest_notice.map(|at| at + GATHER_MS) {
-            _ if !self.records[&id].latest.steers.is_empty() => AtAnswer::AnotherTurn,
+            _ if is_steered || self.needs_reminder(id) => AtAnswer::AnotherTurn,
             Some(due) if waits && now < due => AtAnswer::Wait(Some(due)),
             Some(_) => AtAnswer::AnotherTurn,
             None if waits => AtAnswer::Wait(None),
@@ -149,6 +152,17 @@ impl Rules<'_> {
             self.emit(id, EventKind::Warned);
         }
         Some(Delivery { notices, wrap_up })
+    }
+
+    /// Marks the oldest `count` steering messages as delivered.
+    pub fn deliver(&mut self, id: SubagentId, count: usize) {
+        let generation = self.tree.records[&id].latest.number;
+        self.emit_with(
+            id,
+            generation,
+            EventKind::Delivered,
+            Some(Detail::Count(count)),
+        );
     }
 
     /// Counts a request before it is sent, and its `turn` if it is the first of one. Without a turn

@@ -32,6 +32,7 @@ impl Record {
             status: latest.status(),
             phase: self.phase(),
             waiting_for: latest.wait.filter(|_| latest.goes_on()),
+            question: None,
             reason: latest.reason(),
             failure: latest.end().and_then(|outcome| outcome.failure.clone()),
             collected: self.collected_by(caller),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use crate::protocol::{
-    Code, DELEGATE_TOOL, Error, Report, Result, Status, Task, ToolDefinition, text,
+    Code, DELEGATE_TOOL, Error, Report, Result, Status, Task, ToolDefinition, notes, text,
 };
 
 const DESCRIPTION: &str = "Have an agent do a task, and get its answer. It sees only your \
@@ -53,7 +53,16 @@ pub fn call_again(child: &Report, manages_children: bool) -> Error {
 /// A caller that `manages_children` has the `subagent` tool too, and so a use for the child's id.
 pub fn reply(child: &Report, manages_children: bool, max_bytes: usize) -> Result<String> {
     let (id, status) = (child.id, child.status);
-    if !status.has_ended() {
+    if let Some(question) = child
+        .question
+        .as_ref()
+        .filter(|_| manages_children && !status.has_ended())
+    {
+        let asks = notes::asks(question);
+        return Ok(format!(
+            "[No answer yet: {asks}. Steer {id} with your answer, then join it.]"
+        ));
+    } else if !status.has_ended() {
         return Ok(format!(
             "[No answer yet: a message for you ended the wait. {id} goes on; join or cancel it.]"
         ));

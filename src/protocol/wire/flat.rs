@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     Target,
     fields::{Fields, invalid},
-    next_offset, present, result_page, undelivered,
+    next_offset, present, question, result_page, undelivered,
 };
 use crate::protocol::{Code, Info, Result, Status, Task, ToolDefinition, WaitFor, text};
 
@@ -182,6 +182,7 @@ pub fn child(info: &Info, output: Option<&str>) -> Value {
         ),
         ("reason", json!(info.reason)),
         ("error", json!(info.failure)),
+        ("question", question(info)),
         ("undelivered", undelivered(info)),
         ("archiveDir", json!(info.archive_dir.clone().map(path))),
         ("artifactsDir", json!(info.artifacts_dir().map(path))),

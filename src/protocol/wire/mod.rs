@@ -1,5 +1,6 @@
 //! The JSON of the delegation tools: reading calls and shaping replies.
 
+pub mod ask;
 pub mod delegate;
 mod fields;
 pub mod flat;
@@ -10,6 +11,12 @@ pub use fields::{Target, is_filler};
 pub use size::{PAGE_BYTES, REPLY_BYTES, fit, page, share_out, shares};
 
 use serde_json::{Map, Value};
+
+/// The arguments that a model wrote.
+pub fn json(arguments: &str) -> super::Result<Value> {
+    serde_json::from_str(arguments)
+        .map_err(|error| fields::invalid(format!("the arguments are not JSON: {error}")))
+}
 
 /// An object of the pairs whose value is not `null`.
 fn present<const N: usize>(pairs: [(&str, Value); N]) -> Map<String, Value> {
@@ -29,6 +36,11 @@ fn undelivered(info: &super::Info) -> Value {
         .iter()
         .map(|text| super::text::head(text, 200));
     unless_empty(&starts.collect::<Vec<_>>())
+}
+
+/// The question that a steer for this subagent would answer.
+fn question(info: &super::Info) -> Value {
+    serde_json::json!(info.question.as_deref().map(super::notes::question_text))
 }
 
 /// Where the output goes on after the `shown` bytes of it, unless that is its end.

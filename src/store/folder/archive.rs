@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     protocol::{
-        Caller, Code, Info, Message, Page, Party, Record, Result, Saved, SessionId, Snapshot,
-        SubagentId, Usage, text,
+        Caller, Code, Info, Message, Page, Party, Question, Record, Result, Saved, SessionId,
+        Snapshot, SubagentId, Usage, text,
     },
     store::disk::Disk,
 };
@@ -165,6 +165,11 @@ impl ArchivedSession {
             .collect()
     }
 
+    /// The questions and approvals that are open, oldest first.
+    pub fn questions(&self) -> Vec<Arc<Question>> {
+        self.state.tree.questions.open().cloned().collect()
+    }
+
     /// The whole output of a subagent's latest generation.
     pub fn output(&self, id: SubagentId) -> Result<Option<String>> {
         let record = self.record(id)?;
@@ -214,11 +219,15 @@ impl ArchivedSession {
     fn info(&self, record: &Record) -> Info {
         let depth = self.state.tree.lineage(record.id).count();
         let user = Caller::outside(Party::User);
-        record.info(
+        let info = record.info(
             depth,
             user,
             record.latest.last_activity_at,
             Some(&self.storage),
-        )
+        );
+        Info {
+            question: self.state.tree.questions.passing(record.id).next().cloned(),
+            ..info
+        }
     }
 }

@@ -9,10 +9,13 @@ use std::{
 
 use super::{
     ledger::Brief,
+    questions::Questions,
     strategies::Strategies,
     witness::{Witness, session_of},
 };
-use crate::{Event, EventKind, Info, Message, Outcome, Place, Reason, Status, SubagentId};
+use crate::{
+    Answer, Event, EventKind, Info, Message, Outcome, Place, Question, Reason, Status, SubagentId,
+};
 
 /// The label of the subagents that nothing removes unless it is asked to. Those of `run` and
 /// `delegate` have others.
@@ -55,6 +58,7 @@ pub struct Checker {
     heard: Heard,
     /// Accepted steering messages that have yet to be accounted for.
     pub steers: BTreeMap<SubagentId, Vec<String>>,
+    questions: Questions,
     digest: DefaultHasher,
 }
 
@@ -67,6 +71,7 @@ impl Checker {
             removed: BTreeSet::new(),
             heard: Heard::default(),
             steers: BTreeMap::new(),
+            questions: Questions::default(),
             digest: DefaultHasher::new(),
         }
     }
@@ -114,7 +119,7 @@ impl Checker {
 
     /// A restore is about to replace the tree, or has.
     pub fn forget(&mut self) {
-        (self.told, self.removed, self.steers) = Default::default();
+        (self.told, self.removed, self.steers, self.questions) = Default::default();
         self.witness.evidence().sessions[self.session].blur();
     }
 
@@ -275,7 +280,15 @@ impl Checker {
             }
             EventKind::Ended { outcome, .. } => self.ended(id, generation, outcome),
             EventKind::Restored => self.forget(),
+            EventKind::Answered { answer, .. } if let Answer::Text(text) = &**answer => {
+                self.steers
+                    .values_mut()
+                    .for_each(|it| it.retain(|steer| **steer != **text));
+            }
             _ => {}
+        }
+        if let Some(message) = self.questions.hear(&event.kind) {
+            self.witness.violation(20, message);
         }
         let parent = self.told.get(&id).and_then(|told| told.parent);
         if let Some(message) = self.heard.strategies.hear(event, parent) {
@@ -327,6 +340,16 @@ impl Checker {
             let message =
                 format!("{id} completed with {output:?}, and its last answer was {answer:?}");
             evidence.violations.push((7, message));
+        }
+    }
+
+    /// The session lists these `questions` while nothing is at work in its `tree`.
+    pub fn listed(&mut self, questions: &[Arc<Question>], tree: &[Info]) {
+        for message in questions
+            .iter()
+            .filter_map(|it| self.questions.listed(it, tree))
+        {
+            self.witness.violation(20, message);
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{
     ledger::{Brief, Job, STEER},
+    questions::wrong_answer,
     setting::Setting,
     witness::{Evidence, session_of},
 };
@@ -20,6 +21,12 @@ pub fn examine(
     if let Err(why) = scene.check() {
         broken.push((6, format!("{id} sent an invalid history: {why}")));
     }
+    broken.extend(wrong_answer(scene).map(|it| {
+        (
+            20,
+            format!("{id} got the answer to {it:?} for another call"),
+        )
+    }));
     let mut steers = BTreeSet::new();
     let mut texts = scene.user_messages();
     if let Some(twice) = texts.find(|text| text.starts_with(STEER) && !steers.insert(*text)) {
@@ -69,6 +76,16 @@ pub fn examine(
             .is_some_and(|most| job.tokens >= most);
         job.requests_over_budget += usize::from(is_spent);
         broken.extend(exceeded_limit(job, setting, place, scene, brief));
+        if job
+            .runners
+            .get_mut(&brief.to_string())
+            .is_some_and(|it| *it.get_or_insert(id) != id)
+        {
+            broken.push((
+                19,
+                format!("a function had a child for {brief}, and {id} does it again"),
+            ));
+        }
         if let Some(runner) = job.runner.as_mut().filter(|_| brief.part == 0) {
             let prompts = scene
                 .user_messages()

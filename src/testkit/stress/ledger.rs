@@ -1,6 +1,9 @@
 //! What each job was allowed, and what it has used, over all the times that its session was opened.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use super::{Grant, Plays};
 use crate::{Status, SubagentId};
@@ -71,6 +74,11 @@ pub struct Job {
     pub runner: Option<Option<SubagentId>>,
     /// What its key has given.
     pub result: Option<(Status, Option<String>)>,
+    /// The steps that its functions have run, and the values that they have been given, by key.
+    pub steps: BTreeSet<String>,
+    pub values: BTreeMap<String, String>,
+    /// Who was first to work on each prompt that a function has given.
+    pub runners: BTreeMap<String, Option<SubagentId>>,
     /// A restore has rewound it, so that what was done for it can no longer be counted.
     pub is_blurred: bool,
 }

@@ -2,9 +2,11 @@
 
 mod checker;
 mod examiner;
+mod function;
 mod ledger;
 mod op;
 mod player;
+mod questions;
 mod report;
 mod scenario;
 mod setting;

@@ -56,6 +56,8 @@ pub enum Op<'a> {
     CancelNth { n: usize, ms: u64 },
     /// Allows or denies the calls that wait for an approval.
     Approve(bool),
+    /// Answers or declines every open question and approval, by its id.
+    Answer(bool),
     /// Subscribes to events and deltas, and never reads them.
     StallSubscriber,
     /// Takes a snapshot.
@@ -209,7 +211,7 @@ impl<'a> Draw<'_, 'a> {
         let model = Plays::ALL[self.rng.usize(..12).min(4)];
         let is_keyed = |op: &&Op| matches!(op, Op::Run { .. } | Op::Prompt { .. });
         let keyed = Vec::from_iter(self.ops.iter().filter(is_keyed).copied());
-        match self.rng.u8(..if self.jobs == 0 { 14 } else { 52 }) {
+        match self.rng.u8(..if self.jobs == 0 { 14 } else { 55 }) {
             0..7 => Op::Spawn {
                 job: self.new_job(),
                 agent,
@@ -261,6 +263,7 @@ impl<'a> Draw<'_, 'a> {
             46 => Op::Restore,
             47 => Op::Stop,
             48..50 => Op::Continue,
+            50..53 => Op::Answer(self.rng.u8(..4) > 0),
             _ => Op::UseSession(self.rng.usize(..2)),
         }
     }

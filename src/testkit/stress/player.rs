@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Plays,
     examiner::examine,
+    function::FAN_OUT,
     ledger::{Brief, STEER},
     op::moment,
     setting::{HEIR, ISOLATED, Setting, TYPED},
@@ -36,7 +37,7 @@ pub const OUTSIDE: &str = "../../outside.txt";
 
 /// What all the models of a scenario play from.
 pub struct Script {
-    setting: Setting,
+    pub setting: Setting,
     agents: Vec<String>,
     tools: Vec<(String, Arc<Arguments>)>,
     /// How many requests each prompt has had. A reply follows from that number, the prompt and the
@@ -305,7 +306,7 @@ impl<'a> Turn<'a> {
 
     fn random_call(&mut self) -> (&'a str, Value) {
         let (real, unique) = (self.player.script.setting.real, self.rng.u64(..));
-        match self.rng.u8(..24) {
+        match self.rng.u8(..28) {
             0..3 => (
                 "delegate",
                 json!({"agent": self.agent(), "prompt": self.part(Plays::Random)}),
@@ -321,6 +322,14 @@ impl<'a> Turn<'a> {
             15 if real => {
                 let command = BACKGROUND_JOBS[self.rng.usize(..2)];
                 ("bash", json!({"command": format!("{command} # {unique}")}))
+            }
+            24..27 => ("ask", json!({"question": format!("unique {unique}")})),
+            27 => {
+                let prompts = [(); 3].map(|()| self.part(Plays::Random));
+                (
+                    FAN_OUT,
+                    json!({"prompts": prompts, "race": self.rng.bool()}),
+                )
             }
             16 | 17 => (CHANGE, self.work(false)),
             _ => self.tool_call(),

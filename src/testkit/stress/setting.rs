@@ -11,6 +11,8 @@ pub const TYPED: &str = "typed";
 pub const STRICT: &str = "strict";
 /// An agent that starts from its parent's conversation.
 pub const HEIR: &str = "heir";
+/// An agent that is a function.
+pub const FUNCTION: &str = "function";
 /// An agent with a git worktree.
 pub const ISOLATED: &str = "isolated";
 
@@ -24,6 +26,7 @@ pub struct Setting {
     pub git: bool,
     pub limits: Limits,
     pub all_slots: usize,
+    pub attended: bool,
     pub context_window: Option<u64>,
 }
 
@@ -48,12 +51,16 @@ impl Setting {
             },
             all_slots: rng.usize(1..=8),
             context_window: (rng.u8(..4) == 0).then_some(600),
+            attended: rng.bool(),
         }
     }
 
     /// The agents to spawn, each as often as it should be drawn.
     pub fn agents<'a>(&self, subject: &'a Subject) -> Vec<&'a str> {
-        let own = ["any", "any", "any", "any", "plain", TYPED, STRICT, HEIR].into_iter();
+        let own = [
+            "any", "any", "any", "any", "plain", TYPED, STRICT, HEIR, FUNCTION, FUNCTION,
+        ]
+        .into_iter();
         let own = own.chain(self.git.then_some(ISOLATED));
         own.chain(subject.agents.iter().map(|agent| &*agent.name))
             .collect()

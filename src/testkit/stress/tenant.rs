@@ -9,12 +9,14 @@ use super::{
     Grant, Op, Plays,
     checker::{Checker, KEPT, was_cut_off},
     ledger::{Brief, STEER},
+    questions::ANSWER,
     time::pass,
+    tools::GATED,
     world::World,
 };
 use crate::{
-    Approval, Approvals, Code, Delta, Event, Info, Message, Result, Session, Snapshot, Subagent,
-    SubagentId, Subscription, Task, WaitFor, protocol::session::GRACE, testkit,
+    Answer, Approval, Approvals, Code, Delta, Event, Info, Message, Result, Session, Snapshot,
+    Subagent, SubagentId, Subscription, Task, WaitFor, protocol::session::GRACE, testkit,
 };
 
 const MAIN: SubagentId = SubagentId::MAIN;
@@ -73,6 +75,10 @@ impl<'a> Tenant<'a> {
     pub async fn reopened(&mut self, (open, tree): (Open, Vec<Info>)) {
         self.open = open;
         self.checker.reopened(&tree);
+        self.checker.listed(
+            &self.open.session.questions().await.unwrap_or_default(),
+            &tree,
+        );
         for info in tree.iter().filter(|info| info.depth <= 1) {
             self.shown(info).await;
         }
@@ -194,6 +200,7 @@ impl<'a> Tenant<'a> {
                     answer(self.world, approval, allow);
                 }
             }
+            Op::Answer(agrees) => self.answer_questions(agrees, true).await?,
             Op::StallSubscriber => self
                 .open
                 .stalled
@@ -232,6 +239,40 @@ impl<'a> Tenant<'a> {
                 }
             }
             _ => unreachable!("{op:?} is the scenario's own"),
+        }
+        Ok(())
+    }
+
+    /// Answers those for the host, or with `all`, every question and approval. An approval changes the call.
+    async fn answer_questions(&mut self, agrees: bool, all: bool) -> Result<()> {
+        let session = &self.open.session;
+        for question in session.questions().await? {
+            let answer = match &question.call {
+                _ if !all
+                    && (question.call.is_some() || question.to.is_some_and(|it| it != MAIN)) =>
+                {
+                    continue;
+                }
+                _ if !agrees => Answer::Deny("no".into()),
+                None => format!("{ANSWER}{}", question.text).into(),
+                Some(call) if *call.tool == *GATED => {
+                    let mut arguments: serde_json::Value =
+                        call.arguments.parse().expect("the model writes JSON");
+                    arguments["changed"] = true.into();
+                    let mut evidence = self.world.witness.evidence();
+                    evidence.approved.insert(arguments.to_string());
+                    evidence
+                        .unrun
+                        .entry((GATED.into(), arguments.to_string()))
+                        .or_insert(1);
+                    Answer::AllowWith(arguments)
+                }
+                Some(_) => Answer::Allow,
+            };
+            match session.answer(question.id, answer).await {
+                Err(error) if error.code != Code::NotFound => return Err(error),
+                _ => {}
+            }
         }
         Ok(())
     }
@@ -400,6 +441,7 @@ impl<'a> Tenant<'a> {
             }
             std::future::pending().await
         };
+        // A question for the host need not end any join: in an attended session it may go past a `run`.
         let joining = async {
             while session
                 .subscribe()
@@ -408,7 +450,16 @@ impl<'a> Tenant<'a> {
                 .iter()
                 .any(|info| !info.status.has_ended())
             {
-                self.join(WaitFor::All, None).await?;
+                self.answer_questions(true, false).await?;
+                self.join(
+                    WaitFor::All,
+                    Some(Duration::from_millis(if world.setting.real {
+                        5
+                    } else {
+                        1000
+                    })),
+                )
+                .await?;
             }
             self.join(WaitFor::All, None).await
         };
@@ -419,6 +470,8 @@ impl<'a> Tenant<'a> {
         }
         self.hear();
         self.checker.settled();
+        self.checker
+            .listed(&session.questions().await?, &session.subscribe().await?.0);
         let counted = session.usage().await?.tokens();
         let mut evidence = world.witness.evidence();
         let billed = evidence.sessions[self.index].tokens;

@@ -5,9 +5,9 @@ use std::{fs, path::PathBuf, process::Command, sync::Arc, time::Duration};
 use serde_json::json;
 
 use super::{
-    Grant,
+    Grant, function,
     player::{FOREIGN_MODEL, Player, Script},
-    setting::{HEIR, ISOLATED, STRICT, Setting, TYPED},
+    setting::{FUNCTION, HEIR, ISOLATED, STRICT, Setting, TYPED},
     subject::Subject,
     tools::{self, CHANGE, DENIED, FORBIDDEN, Folders, GATED, PRIVILEGED, WORK, Watched},
     witness::{SESSIONS, Witness},
@@ -83,11 +83,12 @@ impl<'a> World<'a> {
     pub async fn supervisor(&self) -> Result<Supervisor> {
         let backoff = Duration::from_millis(if self.setting.real { 1 } else { 100 });
         let any = |name| {
-            Agent::new(name, "Does anything.").tools(["*", "delegate", "subagent", FORBIDDEN])
+            Agent::new(name, "Does anything.")
+                .tools(["*", "delegate", "subagent", "ask", FORBIDDEN])
         };
         let agents = [
             any("any"),
-            any("plain").tools(["*", "delegate"]),
+            any("plain").tools(["*", "delegate", "ask"]),
             any(TYPED).output(json!({"type": "string"})),
             any(ISOLATED).worktree(),
             any(HEIR).fork(),
@@ -112,6 +113,12 @@ impl<'a> World<'a> {
                 backoff,
                 ..RestartPolicy::default()
             });
+        let (script, witness) = (self.script.clone(), self.witness.clone());
+        let call = move |cx, prompt| function::call(cx, prompt, script.clone(), witness.clone());
+        builder = builder.agent_fn(Agent::new(FUNCTION, "Orchestrates."), call);
+        if self.setting.attended {
+            builder = builder.attended();
+        }
         builder.root.seed = Some(self.setting.seed);
         let agents = agents
             .into_iter()
@@ -167,6 +174,7 @@ impl<'a> World<'a> {
         watched
             .fold(builder, |builder, tool| builder.tool(tool))
             .grant_only(granted)
+            .tool(function::fan_out())
             .await
     }
 }

@@ -64,6 +64,7 @@ fn load(text: &str) -> Result<McpServers> {
 async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
     let (session, subagent) = (SessionId::generate(), SubagentId::MAIN);
     let environment = ToolEnvironment {
+        owner: std::sync::Weak::<()>::new(),
         place: Place {
             session: session.clone(),
             subagent,

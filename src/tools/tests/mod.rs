@@ -123,6 +123,7 @@ fn environment(folder: &Path) -> ToolEnvironment {
     let folder = folder.canonicalize().unwrap();
     let (session, subagent) = (SessionId::generate(), SubagentId(1));
     ToolEnvironment {
+        owner: std::sync::Weak::<()>::new(),
         place: Place {
             session: session.clone(),
             subagent,

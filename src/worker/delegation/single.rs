@@ -62,11 +62,15 @@ impl Client {
             patience: Patience {
                 limit_ms: max_wait.map(millis::of),
                 ends_at_steer: manages_children,
+                ends_at_question: manages_children,
+                cancels_if_abandoned: cx.is_none() && !manages_children,
             },
-            cancels_if_abandoned: cx.is_none() && !manages_children,
         };
         let child = self.spawn_and_join(task, how, max_bytes).await?;
-        if cx.is_none() && !child.status.has_ended() {
+        if cx.is_none()
+            && !child.status.has_ended()
+            && !(manages_children && child.question.is_some())
+        {
             return Err(wire::delegate::call_again(&child, manages_children));
         }
         wire::delegate::reply(&child, manages_children, max_bytes)

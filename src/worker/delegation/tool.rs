@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::single::Audience;
 use crate::{
-    client::{Client, ToolCaller},
+    client::Client,
     environment::{CallEffect, Offered},
-    protocol::{Code, DELEGATE_TOOL, Result, SUBAGENT_TOOL, ToolDefinition, wire},
+    protocol::{DELEGATE_TOOL, Result, SUBAGENT_TOOL, ToolDefinition, wire},
     tools::{Tool, ToolContext, ToolFuture},
     worker::run::Run,
 };
@@ -115,20 +115,9 @@ impl Tool for DelegationTool {
     }
 
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
-        let client = Client {
-            port: self.run.port.clone(),
-            caller: self.run.caller(),
-            tool_caller: Some(ToolCaller {
-                number: cx.call(),
-                setup: self.run.setup.clone(),
-                ceiling: self.run.ceiling.clone(),
-                live_view: self.run.live_view.clone(),
-            }),
-        };
+        let client = self.run.client(cx.call());
         Box::pin(async move {
-            let arguments = serde_json::from_str(arguments).map_err(|error| {
-                Code::InvalidRequest.with(format!("the arguments are not JSON: {error}"))
-            });
+            let arguments = wire::json(arguments);
             if self.tool == Delegation::Delegate {
                 let audience = Audience::new(self.run.setup.manages_children());
                 return Ok(client.single(arguments?, Some(&cx), audience).await?);

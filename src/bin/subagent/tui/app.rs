@@ -8,11 +8,11 @@ use tokio::time::Instant;
 
 use super::{
     agents::Agents,
-    approvals::Approvals,
     chat::Chat,
     conversations::Conversations,
     intent::{Confirm, Form, Intent, Page},
     message::{Call, Command, Look, Purpose, Update},
+    questions::Questions,
     settings::Settings,
     transcript::{Tone, Transcript},
     world::World,
@@ -31,7 +31,7 @@ pub struct App {
     pub conversations: Conversations,
     pub agents: Agents,
     pub settings: Settings,
-    pub approvals: Approvals,
+    pub questions: Questions,
     /// Has the keyboard before the page.
     pub form: Option<Form>,
     /// Has the keyboard before all else.
@@ -52,7 +52,7 @@ impl App {
             conversations: Conversations::default(),
             agents: Agents::default(),
             settings: Settings::default(),
-            approvals: Approvals::default(),
+            questions: Questions::default(),
             form: None,
             confirm: None,
             flash: None,
@@ -95,7 +95,6 @@ impl App {
             Update::Delta(delta) => self.transcript().delta(&delta),
             Update::Looked(look) => self.looked(*look, now),
             Update::Defined(definitions) => self.defined(definitions),
-            Update::Asked(question) => self.approvals.push(question, now),
             Update::Prompted(generation, text) => self.transcript().prompt(generation, text),
             Update::Replied(turn, text) => self.transcript().mend(turn, text),
             Update::Spawned(id) => {
@@ -112,6 +111,7 @@ impl App {
                         self.form = Some(Form::new(purpose, &text));
                     }
                     Call::Submit(_, text) => self.chat.give_back(&text),
+                    Call::Answer(id, _) => self.questions.reopen(id),
                     _ => {}
                 }
             }
@@ -132,7 +132,7 @@ impl App {
             self.conversations.select(id, &world.tree);
             self.page = Page::Conversations;
         }
-        self.approvals.withdraw(&look.withdrawn, now);
+        self.questions.update(look.questions, now);
         if !was_cut_off && world.is_cut_off() {
             let text = "Some work was interrupted. /continue carries it on.";
             self.transcript().note(Tone::Warning, text);
@@ -178,14 +178,14 @@ impl App {
         let intent = match control {
             Some('c') => return self.leave(INTERRUPTED),
             Some('l') => return Some(Command::Repaint),
-            Some(letter @ ('y' | 'n')) => self.approvals.answer(letter == 'y', now),
-            _ if self.approvals.scroll(key) => None,
+            Some(letter @ ('y' | 'n' | 'r' | 'o')) => self.questions.key(letter, now),
+            _ if self.questions.scroll(key) => None,
             _ => self.page_key(key, now),
         };
         match intent? {
             Intent::Call(call) => return Some(Command::Call(call)),
             Intent::Leave => return self.leave(0),
-            Intent::Type(form) => self.form = Some(form),
+            Intent::Type(form) => _ = self.form.get_or_insert(form),
             Intent::Confirm(confirm) => self.confirm = Some(confirm),
             Intent::Open(page) => self.page = page,
             Intent::Refuse(why) => self.flash = Some((Tone::Warning, why)),

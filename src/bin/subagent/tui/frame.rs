@@ -30,7 +30,7 @@ pub fn draw(frame: &mut Frame, app: &mut App) {
 
     draw_tabs(frame, top, app);
     let rest = draw_entry(frame, rest, app);
-    let page = app.approvals.draw(frame, rest);
+    let page = app.questions.draw(frame, rest);
     let world = &app.world;
     match app.page {
         Page::Chat => app.chat.draw(frame, page, world),
@@ -74,6 +74,9 @@ fn draw_entry(frame: &mut Frame, area: Rect, app: &App) -> Rect {
                 Purpose::Steer(id) => (format!("Steer {id}"), "What should it know?"),
                 Purpose::Resume(id) => (format!("Resume {id}"), "What should it do next?"),
                 Purpose::Spawn(agent) => (format!("Start {agent}"), "What should it do?"),
+                Purpose::Answer(_) => ("Answer".into(), "What should it know?"),
+                Purpose::Refuse(_) => ("Refuse".into(), "Why not, and what instead?"),
+                Purpose::Amend(..) => ("Run this instead".into(), ""),
                 Purpose::Save(key) => (key.to_string(), "Empty means the default"),
             };
             form.editor

@@ -3,7 +3,7 @@
 //! Events only say that something has changed: the tree is then read again, so no rule of the
 //! library is repeated here, and a burst of events costs one reading.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures::{
@@ -12,8 +12,8 @@ use futures::{
     stream::FuturesUnordered,
 };
 use subagent::{
-    Approval, Approvals, Code, Delta, Event, EventKind, Phase, Result, Session, SubagentId,
-    Subscription, Task, WaitFor,
+    Answer, Code, Delta, Event, EventKind, Phase, Result, Session, SubagentId, Subscription, Task,
+    WaitFor,
     config::{Config, Definitions},
 };
 use tokio::{
@@ -23,7 +23,7 @@ use tokio::{
 
 use super::{
     message::{Call, Detail, Look, Purpose, Update, awaits_receipt},
-    question::Question,
+    question,
 };
 use crate::{host::Choice, show};
 
@@ -36,9 +36,6 @@ pub struct Link {
     events: Subscription<Arc<Event>>,
     deltas: Subscription<Delta>,
     definitions: watch::Receiver<Arc<Definitions>>,
-    approvals: Approvals,
-    unanswered: BTreeMap<u64, Approval>,
-    asked: u64,
     calls: FuturesUnordered<BoxFuture<'static, Option<Update>>>,
     looking: Option<BoxFuture<'static, Result<Look>>>,
     /// When to read the tree next. While nothing happens, never.
@@ -70,9 +67,6 @@ impl Link {
             events: session.subscribe().await?.1,
             deltas: session.deltas(),
             definitions,
-            approvals: session.approvals(),
-            unanswered: BTreeMap::new(),
-            asked: 0,
             calls: FuturesUnordered::new(),
             looking: None,
             due: Some(Instant::now()),
@@ -83,11 +77,6 @@ impl Link {
 
     /// Begins a call. What it comes to is a later message.
     pub fn start(&mut self, call: Call) {
-        if let Call::Answer(question, allow) = call
-            && let Some(approval) = self.unanswered.remove(&question)
-        {
-            return approval.answer(allow);
-        }
         self.calls.push(self.run(call));
     }
 
@@ -122,7 +111,6 @@ impl Link {
                 Ok(()) = self.definitions.changed() => {
                     Some(Update::Defined(self.definitions.borrow_and_update().clone()))
                 }
-                approval = self.approvals.recv() => Some(self.ask(approval.context(CLOSED)?)),
                 // A reply that has lost a piece is mended when it is whole.
                 delta = self.deltas.recv() => (delta.context(CLOSED)?.ok())
                     .filter(|delta| delta.subagent_id == SubagentId::MAIN)
@@ -158,21 +146,12 @@ impl Link {
         is_for_chat.then_some(Update::Event(event))
     }
 
-    fn looked(&mut self, mut look: Look) -> Update {
+    fn looked(&mut self, look: Look) -> Update {
         (self.looking, self.detail) = (None, look.detail.clone());
         if (look.main.iter().chain(&look.tree)).any(|info| !info.status.has_ended()) {
             self.look_within(PACE);
         }
-        let withdrawn = (self.unanswered).extract_if(.., |_, approval| approval.is_withdrawn());
-        look.withdrawn = withdrawn.map(|(question, _)| question).collect();
         Update::Looked(look.into())
-    }
-
-    fn ask(&mut self, approval: Approval) -> Update {
-        self.asked += 1;
-        let question = Question::new(self.asked, &approval);
-        self.unanswered.insert(self.asked, approval);
-        Update::Asked(question)
     }
 }
 
@@ -190,7 +169,7 @@ impl Caller {
             notices: self.user.notices().await.unwrap_or_default(),
             // It may have been removed meanwhile.
             detail: detail.and_then(Result::ok),
-            withdrawn: Vec::new(),
+            questions: self.user.questions().await?,
         })
     }
 
@@ -228,6 +207,7 @@ impl Caller {
 
     async fn perform(&self, call: Call) -> Result<Option<Update>> {
         let subagent = |id| self.user.subagent(id);
+        let answered = async |id, answer: Answer| self.user.answer(id, answer).await.map(|()| None);
         let done = match call {
             Call::Submit(Purpose::Chat, text) => return self.say(text).await,
             Call::Submit(Purpose::Steer(id), text) => {
@@ -266,8 +246,18 @@ impl Caller {
                 let reply = output.filter(|output| output.len() == bytes);
                 return Ok(reply.map(|reply| Update::Replied(turn, reply)));
             }
-            // Its call has stopped waiting.
-            Call::Answer(..) => return Ok(None),
+            Call::Answer(id, answer) => return answered(id, answer).await,
+            Call::Submit(Purpose::Answer(id), text) => return answered(id, text.into()).await,
+            Call::Submit(Purpose::Refuse(id), text) => {
+                return answered(id, Answer::Deny(text.into())).await;
+            }
+            Call::Submit(Purpose::Amend(id, arguments), text) => {
+                return answered(
+                    id,
+                    Answer::AllowWith(question::with_command(&arguments, text)?),
+                )
+                .await;
+            }
         };
         Ok(Some(Update::Done(done)))
     }
@@ -275,8 +265,11 @@ impl Caller {
     /// Steers the main agent if it is at work, and else prompts it.
     async fn say(&self, text: String) -> Result<Option<Update>> {
         let (_floor, main) = (self.floor.lock().await, self.user.main_agent());
+        let question = main.info().await.ok().and_then(|it| it.question);
         let Err(refusal) = main.steer(&text).await else {
-            return Ok(None);
+            return Ok(
+                question.map(|it| Update::Done(format!("That answers {}.", it.place.subagent)))
+            );
         };
         match refusal.code {
             Code::NotFound | Code::NotRunning => {}

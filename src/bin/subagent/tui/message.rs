@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use subagent::{Delta, Event, Info, Inspection, Notice, SubagentId, Usage, config::Definitions};
-
-use super::question::Question;
+use subagent::{
+    Answer, Delta, Event, Info, Inspection, Notice, Question, QuestionId, SubagentId, Usage,
+    config::Definitions,
+};
 
 pub enum Update {
     Input(crossterm::event::Event),
@@ -16,7 +17,6 @@ pub enum Update {
     Delta(Delta),
     Looked(Box<Look>),
     Defined(Arc<Definitions>),
-    Asked(Question),
     /// The main agent has begun this generation with this prompt.
     Prompted(u32, String),
     /// The whole of the main agent's reply in this turn.
@@ -43,8 +43,7 @@ pub struct Look {
     pub usage: Usage,
     pub notices: Vec<Notice>,
     pub detail: Option<Detail>,
-    /// The questions whose calls have stopped waiting.
-    pub withdrawn: Vec<u64>,
+    pub questions: Vec<Arc<Question>>,
 }
 
 /// The selected conversation.
@@ -75,7 +74,7 @@ pub enum Call {
     Collect(SubagentId),
     /// Fetch the main agent's reply in this turn, which is this long.
     ReadReply(Turn, usize),
-    Answer(u64, bool),
+    Answer(QuestionId, Answer),
 }
 
 /// What a text was typed for.
@@ -86,6 +85,11 @@ pub enum Purpose {
     Resume(SubagentId),
     Spawn(String),
     Save(&'static str),
+    Answer(QuestionId),
+    /// The reason for denying a call.
+    Refuse(QuestionId),
+    /// What is to run in place of these arguments.
+    Amend(QuestionId, Arc<str>),
 }
 
 /// Whether it is a top-level subagent that has ended, and the user has yet to look at it.

@@ -7,7 +7,6 @@
 
 mod agents;
 mod app;
-mod approvals;
 mod chat;
 mod conversations;
 mod editor;
@@ -16,6 +15,7 @@ mod intent;
 mod link;
 mod message;
 mod question;
+mod questions;
 mod rows;
 mod screen;
 mod scroll;
@@ -37,7 +37,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use crossterm::event::EventStream;
 use futures::{FutureExt, StreamExt};
-use subagent::{Action, Archive, Code, Info, SubagentId, SupervisorBuilder, Verdict};
+use subagent::{Archive, Code, Info, SubagentId, SupervisorBuilder};
 use tokio::time::{Instant, sleep_until};
 
 use self::{
@@ -73,6 +73,7 @@ pub struct Opening {
 pub async fn main(common: &Common) -> Result<ExitCode> {
     require_terminal()?;
     let mut setup = Startup::resolve(common, DefaultGrant::AllButBash).await?;
+    setup.builder = setup.builder.attended();
     let mut greeting = format!("Working in {}.", setup.workspace.display());
     if !setup.grant.iter().any(|tool| tool == "bash") {
         setup.builder = ask_before_bash(setup.builder);
@@ -97,12 +98,7 @@ pub fn require_terminal() -> Result<()> {
 }
 
 fn ask_before_bash(builder: SupervisorBuilder) -> SupervisorBuilder {
-    builder.grant(["bash"]).policy(|_, action| async move {
-        match action {
-            Action::Tool { name, .. } if name == "bash" => Verdict::Ask("Run this command?".into()),
-            _ => Verdict::Allow,
-        }
-    })
+    crate::setup::ask_before(builder, vec!["bash".into()], "Run this command?")
 }
 
 /// Shows the session until the user leaves, and shuts it down however that happens.

@@ -1,39 +1,48 @@
-//! A tool call that waits for a yes or a no, in words.
+//! A question, or a tool call that waits for an approval, in words.
 
 use serde::Deserialize;
-use subagent::{Approval, SubagentId};
+use serde_json::Value;
+use subagent::{Code, Question, SubagentId};
 
-pub struct Question {
-    pub number: u64,
-    pub title: String,
-    pub command: String,
+use crate::show;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Bash {
+    command: String,
+    timeout: Option<f64>,
 }
 
-impl Question {
-    pub fn new(number: u64, approval: &Approval) -> Self {
-        let (place, question) = (&approval.place, &approval.question);
-        let title = match place.subagent {
-            SubagentId::MAIN => format!("{question} The main agent asks"),
-            id => format!("{question} {id} ({}) asks", place.agent),
-        };
-        let command = command(&approval.arguments);
-        Self {
-            number,
-            title,
-            command,
-        }
+pub fn title(question: &Question) -> String {
+    let place = &question.place;
+    let asks = match place.subagent {
+        SubagentId::MAIN => "The main agent asks".into(),
+        id => format!("{id} ({}) asks", show::one_line(&place.agent, 40)),
+    };
+    match question.call {
+        Some(_) => format!("{} {asks}", show::one_line(&question.text, 200)),
+        None => asks,
+    }
+}
+
+pub fn body(question: &Question) -> String {
+    (question.call.as_ref()).map_or_else(
+        || show::plain(&question.text).into(),
+        |call| command(&call.arguments),
+    )
+}
+
+/// The arguments that stand for `edited`, which was the [`command`] of `arguments`.
+pub fn with_command(arguments: &str, edited: String) -> subagent::Result<Value> {
+    match serde_json::from_str(arguments) {
+        Ok(Bash { timeout, .. }) => Ok(serde_json::json!({"command": edited, "timeout": timeout})),
+        Err(_) => (edited.parse())
+            .map_err(|error| Code::InvalidRequest.with(format!("That is not JSON: {error}"))),
     }
 }
 
 /// The command in `arguments`, or all of them if there is any doubt, with nothing invisible.
 pub fn command(arguments: &str) -> String {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Bash {
-        command: String,
-        #[serde(rename = "timeout")]
-        _timeout: Option<f64>,
-    }
     let command =
         serde_json::from_str(arguments).map_or(arguments.into(), |bash: Bash| bash.command);
     let visible = |c: char| match c {

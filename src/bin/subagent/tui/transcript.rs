@@ -216,6 +216,11 @@ impl Transcript {
                     self.add((next, Stage::Heard), Kind::User, &*message);
                 }
             }
+            EventKind::Answered { answer, .. } => {
+                if let subagent::Answer::Text(text) = &**answer {
+                    self.note(Tone::Quiet, format!("You answered: {text}"));
+                }
+            }
             EventKind::Compacted => self.note(Tone::Quiet, "The earlier turns were summarised."),
             EventKind::Restarted { cause } => {
                 self.note(Tone::Warning, format!("Restarted after a crash: {cause}"));

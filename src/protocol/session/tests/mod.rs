@@ -103,6 +103,7 @@ fn take(world: &mut World, (action, whom, how): (Action, usize, usize)) {
             let patience = Patience {
                 limit_ms: (how % 2 == 0).then_some(how as u64 % 500),
                 ends_at_steer: true,
+                ..Patience::default()
             };
             let wait_for = [WaitFor::All, WaitFor::Any][how % 3 / 2];
             world.command(

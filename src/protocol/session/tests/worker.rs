@@ -208,6 +208,8 @@ impl Worker {
         let patience = Patience {
             limit_ms: None,
             ends_at_steer: true,
+            ends_at_question: true,
+            cancels_if_abandoned: false,
         };
         let command = match choice {
             DELEGATE => {
@@ -215,7 +217,6 @@ impl Worker {
                 Some(world.spawn(Some(SpawnJoin {
                     awaited,
                     again: false,
-                    cancels_if_abandoned: false,
                     patience,
                 })))
             }

@@ -75,6 +75,7 @@ impl World {
             key_lifetime_ms: 0,
             run_folders: None,
             shares_runs: true,
+            is_attended: true,
             max_history_bytes: None,
         };
         Self {
@@ -136,6 +137,7 @@ impl World {
             label: "label".into(),
             max_records: None,
             keyed: None,
+            step: None,
             work: Ok(work),
             join,
         }))
@@ -208,6 +210,7 @@ impl World {
                 assert!(deadline <= self.now + GRACE.as_millis() as u64);
                 self.workers.get_mut(&id).unwrap().is_told_to_stop = true;
             }
+            Effect::Hibernate(_) => unreachable!("nobody here asks"),
             Effect::CloseWorktree(..) => unreachable!("nobody here has a worktree"),
             Effect::Retire(id, _) => {
                 assert!(

@@ -16,7 +16,7 @@ const DESCRIPTION: &str = "Manage background jobs. To hand over a task and get t
 delegate instead if you have it. A job sees only your prompt, so make that complete. Actions:
 spawn {spawns}: start them; returns at once. With fork, one starts from this conversation; agent \"self\" is then a copy of you
 join {subagentIds?,waitFor?,waitMs?}: wait and get outputs (default: all uncollected). Join, don't poll
-steer {messages}: redirect a running one
+steer {messages}: redirect a running one, or answer its `question`
 resume {resumes}: give a joined one a follow-up; it keeps its context
 list {statuses?,collected?}
 inspect, cancel, remove {subagentIds}

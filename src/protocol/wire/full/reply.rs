@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::protocol::{
     Agent, Error, Hint, Info, Inspection, Party, Reason, Report, Status, SubagentId, catalogue,
-    wire::{Target, next_offset, page, present, result_page, undelivered, unless_empty},
+    wire::{Target, next_offset, page, present, question, result_page, undelivered, unless_empty},
 };
 
 #[derive(Serialize)]
@@ -60,6 +60,7 @@ pub fn bad(target: Option<&Target>, error: Error) -> Item {
 }
 
 pub fn good(info: &Info) -> Item {
+    let asker = info.question.as_ref().map(|it| it.place.subagent);
     Item {
         ok: true,
         subagent: Some(Subagent {
@@ -75,6 +76,8 @@ pub fn good(info: &Info) -> Item {
         }),
         more: present([
             ("failure", json!(info.failure)),
+            ("question", question(info)),
+            ("askedBy", json!(asker.filter(|id| *id != info.id))),
             ("undelivered", undelivered(info)),
             ("worktree", json!(info.worktree)),
         ]),

@@ -14,6 +14,10 @@ fn parts(prompt: &str) -> Vec<Step> {
         "Test" => vec![bash("cargo test &&\n  echo 'ok'")],
         "Twice" => vec![bash("ls").and_call("bash", json!({"command": "ls"}))],
         "Long" => vec![bash(&format!("true{}echo end", "\n".repeat(30)))],
+        "Ask" => vec![
+            Step::call("ask", json!({"question": "Which \u{1b}[2Jbranch?"})),
+            Step::text("<$RESULT>"),
+        ],
         _ => Vec::new(),
     }
 }
@@ -102,4 +106,54 @@ fn nothing_of_a_command_is_hidden() {
     ] {
         assert_eq!(question::command(doubtful), doubtful);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_command_is_changed_or_refused_with_a_reason() {
+    let (mut ui, ran) = asking().await;
+    ui.enter("Twice").await;
+    ui.press(ctrl('o')).await;
+    ui.enter(" -l").await;
+    ui.press(ctrl('r')).await;
+    ui.enter("once is enough").await;
+    ui.lacks("Run this command?");
+    assert_eq!(*ran.lock().unwrap(), ["ls -l"]);
+    let request = ui.model.log().requests.pop().unwrap();
+    let results = Vec::from_iter(request.results());
+    assert!(
+        results[0].contains("ls -l") && results[1].ends_with("once is enough"),
+        "{results:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_question_is_answered_or_declined() {
+    let curious = subagent::Agent::new("curious", "Asks.").tools(["ask"]);
+    let mut ui = Ui::with(parts, |builder| builder.agent(curious)).await;
+    let spawn = async |ui: &Ui| {
+        ui.session
+            .user()
+            .spawn(subagent::Task::new("curious", "Ask"))
+            .await
+            .unwrap()
+    };
+    let (first, second) = (spawn(&ui).await, spawn(&ui).await);
+    ui.pass().await;
+    ui.shows("sub-1 (curious) asks");
+    ui.shows("Which \u{fffd}[2Jbranch?");
+    ui.fits_anywhere();
+    ui.press(ctrl('y')).await;
+    ui.enter("main").await;
+    ui.shows("sub-2 (curious) asks");
+    ui.press(ctrl('n')).await;
+    assert_eq!(first.join().await.unwrap().output.unwrap(), "<main>");
+    assert!(
+        second
+            .join()
+            .await
+            .unwrap()
+            .output
+            .unwrap()
+            .contains("the user declined")
+    );
 }

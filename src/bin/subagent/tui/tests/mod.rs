@@ -91,6 +91,7 @@ impl Ui {
         let model = ScriptedModel::with(move |scene| play(parts, scene)).named("scripted/test");
         let builder = Supervisor::builder()
             .model(model.clone())
+            .attended()
             .config(config.clone());
         let supervisor = more(builder).start().await.unwrap();
         let session = supervisor.session("test").await.unwrap();

@@ -14,8 +14,8 @@ use super::{
     tool_list,
 };
 use crate::protocol::{
-    Agent, DELEGATION_TOOLS, OnChildFailure, READ_ONLY_TOOLS, Strategy, Thinking, names_tool,
-    text::head,
+    ASK_TOOL, Agent, DELEGATION_TOOLS, OnChildFailure, READ_ONLY_TOOLS, Strategy, Thinking,
+    names_tool, text::head,
 };
 
 const MAX_NAME_BYTES: usize = 128;
@@ -119,7 +119,10 @@ fn parse(
         .tools
         .retain(|tool| !names_tool(&agent.disallowed_tools, tool));
     if document.fields.iter().any(asks_for_read_only) {
-        let reads = READ_ONLY_TOOLS.into_iter().chain(DELEGATION_TOOLS);
+        let reads = READ_ONLY_TOOLS
+            .into_iter()
+            .chain(DELEGATION_TOOLS)
+            .chain([ASK_TOOL]);
         let kept = reads.filter(|tool| {
             names_tool(&agent.tools, tool) && !names_tool(&agent.disallowed_tools, tool)
         });

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use subagent::{Agent, AgentContext, Supervisor, Task, testkit::kill_session};
+use subagent::{Agent, AgentContext, Supervisor, Task};
 
 use crate::{
     Figures, Result, heap_kb,
@@ -14,12 +14,25 @@ use crate::{
 /// `n` subagents that wait for an answer, with a short history and with one of 100 KB.
 pub async fn waiters(n: usize) -> Result<Figures> {
     let mut figures = Vec::new();
-    for (name, bytes) in [("heap for each, KB", 0), ("the same with 100 KB of history, KB", 100_000)] {
+    for (name, bytes) in [
+        ("heap for each, KB", 0),
+        ("the same with 100 KB of history, KB", 100_000),
+    ] {
         let storage = tempfile::tempdir()?;
         let supervisor = builder().archive(storage.path()).start().await?;
-        let (session, prompt) = (supervisor.session("waiters").await?, format!("ask {}", "x".repeat(bytes)));
+        let (session, prompt) = (
+            supervisor.session("waiters").await?,
+            format!("ask {}", "x".repeat(bytes)),
+        );
         let before = heap_kb();
-        let ask = |_| async { Ok(session.spawn(Task::new("any", &prompt)).await?.join().await.map(drop)?) };
+        let ask = |_| async {
+            Ok(session
+                .spawn(Task::new("any", &prompt))
+                .await?
+                .join()
+                .await
+                .map(drop)?)
+        };
         many(n, ask).await?;
         tokio::time::sleep(Duration::from_secs(2)).await;
         figures.push((name, (heap_kb() - before) / n as f64));
@@ -39,7 +52,7 @@ pub async fn waiters(n: usize) -> Result<Figures> {
     Ok(figures)
 }
 
-/// A function that maps over `n` items, 64 at once, and then asks. It is killed there, and called again.
+/// A function that maps over `n` items, 64 at once, and then asks. Its session is closed there, and called again.
 pub async fn map(n: usize) -> Result<Figures> {
     run_and_replay(n, |cx, n| async move {
         let tasks = (0..n).map(|item| Task::new("any", format!("say 100 {item}")));
@@ -65,13 +78,23 @@ where
     F: Future<Output = subagent::AgentResult<String>> + Send + 'static,
 {
     let storage = tempfile::tempdir()?;
-    let builder = builder().limits(subagent::Limits { max_conversations: 100, ..crate::model::limits() });
-    let supervisor = builder.agent_fn(Agent::new("f", "Works."), function).archive(storage.path()).start().await?;
+    let builder = builder().limits(subagent::Limits {
+        max_conversations: 100,
+        ..crate::model::limits()
+    });
+    let supervisor = builder
+        .agent_fn(Agent::new("f", "Works."), function)
+        .archive(storage.path())
+        .start()
+        .await?;
     let task = Task::with_input("f", &n)?.key("once");
     let (session, before) = (supervisor.session("function").await?, heap_kb());
     let (first, report) = timed(async { session.spawn(task.clone()).await?.join().await }).await?;
-    let (held, question) = (heap_kb() - before, report.question.as_ref().ok_or("it has not asked")?.id);
-    kill_session(&session).await;
+    let (held, question) = (
+        heap_kb() - before,
+        report.question.as_ref().ok_or("it has not asked")?.id,
+    );
+    session.close().await;
     let (again, _) = timed(replay(&supervisor, task, question)).await?;
     supervisor.shutdown().await;
     Ok(vec![
@@ -81,7 +104,11 @@ where
     ])
 }
 
-async fn replay(supervisor: &Supervisor, task: Task, question: subagent::QuestionId) -> Result<String> {
+async fn replay(
+    supervisor: &Supervisor,
+    task: Task,
+    question: subagent::QuestionId,
+) -> Result<String> {
     let session = supervisor.session("function").await?;
     session.answer(question, "yes").await?;
     completed(session.run(task).await?)

@@ -114,11 +114,7 @@ impl Machine {
     /// The function of `id` has returned, so nobody can read the results of the children that it was waiting for.
     pub(super) fn discard_awaited_children(&mut self, id: SubagentId) {
         let caller = self.caller(id);
-        let awaited = self
-            .tree
-            .awaited_children(id)
-            .filter(|it| it.works_for_parent());
-        for child in Vec::from_iter(awaited.map(|it| it.id)) {
+        for child in Vec::from_iter(self.tree.awaited_children(id).map(|it| it.id)) {
             self.rules().discard(caller, child);
         }
     }

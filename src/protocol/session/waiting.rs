@@ -37,11 +37,14 @@ impl Machine {
         patience: Patience,
     ) {
         let (caller, is_satisfied) = (join.caller, join.is_satisfied());
+        // The question of work that is stopping stays open, and its join is to see the end.
         let is_asked = |id| {
-            self.tree
-                .questions
-                .passing(id)
-                .any(|it| self.tree.is_for(it, caller))
+            self.latest(id).goes_on()
+                && self
+                    .tree
+                    .questions
+                    .passing(id)
+                    .any(|it| self.tree.is_for(it, caller))
         };
         let is_wanted = patience.ends_at_steer && self.is_steered(caller)
             || patience.ends_at_question && join.active().any(|(_, id)| is_asked(id));

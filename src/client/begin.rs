@@ -332,6 +332,9 @@ impl Client {
             .map(|it| planner.check_input(&setup, it))
             .transpose()?;
         let transcript = self.read_history(&record).await?;
+        let input = planner.signature(&setup).zip(prompt.as_ref());
+        let is_same_input = input
+            .is_some_and(|(signature, prompt)| (signature.is_same)(prompt, transcript.prompt()));
         Ok(Plan {
             run: Uuid::now_v7(),
             notes: self.changed_agents(&setup, &transcript).await,
@@ -339,7 +342,10 @@ impl Client {
             ceiling: planner.ceiling.cloned(),
             prompt,
             system: None,
-            past: Some(past_work(&record, transcript)),
+            past: Some(PastWork {
+                is_same_input,
+                ..past_work(&record, transcript)
+            }),
             fork: None,
         })
     }
@@ -373,5 +379,6 @@ fn past_work(record: &Record, transcript: Transcript) -> PastWork {
         run: record.latest.run.clone(),
         history: record.history.clone(),
         transcript,
+        is_same_input: false,
     }
 }

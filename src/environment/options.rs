@@ -38,6 +38,8 @@ pub struct Options {
 pub struct Signature {
     /// Says why a prompt is not its input.
     pub check: fn(&str) -> Result<(), String>,
+    /// Whether two prompts are the same input.
+    pub is_same: fn(&str, &str) -> bool,
     pub returns: Returns,
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::session::Environment;
+use super::{options::Signature, session::Environment};
 use crate::{
     config::{self, Definitions},
     models::Model,
@@ -222,17 +222,20 @@ impl Planner<'_> {
         Ok((self.next(&setup)?, notes))
     }
 
-    /// Refuses a prompt that the function of `setup`, if it has one, could not take.
-    pub fn check_input(&self, setup: &Setup, prompt: &str) -> Result<()> {
-        let body = self
+    /// That of the function of `setup`, if it has one.
+    pub fn signature(&self, setup: &Setup) -> Option<Signature> {
+        *self
             .env
             .options
             .bodies
             .get(&*setup.agent)
-            .filter(|_| setup.is_function());
-        let checked = body
-            .copied()
-            .flatten()
+            .filter(|_| setup.is_function())?
+    }
+
+    /// Refuses a prompt that the function of `setup` could not take.
+    pub fn check_input(&self, setup: &Setup, prompt: &str) -> Result<()> {
+        let checked = self
+            .signature(setup)
             .map_or(Ok(()), |it| (it.check)(prompt));
         checked.map_err(|why| {
             Code::InvalidRequest.with(format!("the prompt for {} {why}", setup.agent))

@@ -111,11 +111,11 @@ impl Toolbox {
     pub fn unknown<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Option<&'a String> {
         let existing = self.existing();
         let exists = |wanted: &str| existing.iter().any(|name| narrower(wanted, name).is_some());
-        (names.into_iter()).find(|name| !self.is_runtimes(name) && !exists(name))
+        (names.into_iter()).find(|name| !self.is_provided_by_runtime(name) && !exists(name))
     }
 
     /// Whether the runtime itself provides the tool of this name, which then needs no grant.
-    pub fn is_runtimes(&self, name: &str) -> bool {
+    pub fn is_provided_by_runtime(&self, name: &str) -> bool {
         is_delegation(name)
             || name == ASK_TOOL && self.tools.iter().all(|it| it.definition.name != name)
     }
@@ -155,7 +155,7 @@ impl Toolbox {
             let granted = offered
                 .flat_map(|name| grant.iter().filter_map(move |grant| narrower(name, grant)));
             let mut granted = granted
-                .chain(self.is_runtimes(want).then_some(want.as_str()))
+                .chain(self.is_provided_by_runtime(want).then_some(want.as_str()))
                 .peekable();
             if granted.peek().is_none() && want != "*" {
                 withheld.push(want.clone());
@@ -205,7 +205,7 @@ impl Toolbox {
         }
         let is_there = |name: &&String| {
             name.ends_with('*')
-                || self.is_runtimes(name)
+                || self.is_provided_by_runtime(name)
                 || tools
                     .iter()
                     .any(|offered| offered.definition.name == **name)

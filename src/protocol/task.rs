@@ -232,7 +232,7 @@ pub(crate) fn check_prompt(what: &str, text: &str) -> Result<()> {
         bytes if bytes > MAX_PROMPT_BYTES => {
             format!("is {bytes} bytes and the limit is 1 MiB: put the bulk in a file and name it")
         }
-        _ if text.trim().is_empty() => "is blank: say what to do".into(),
+        _ if text.trim().is_empty() => "is blank: it needs some text".into(),
         _ => return Ok(()),
     };
     Err(Code::InvalidRequest.with(format!("the {what} {problem}")))

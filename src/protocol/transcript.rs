@@ -55,6 +55,10 @@ pub(crate) enum Entry {
         key: Arc<str>,
         state: Option<StepState>,
     },
+    /// A function that did not complete is given the same input again, in place of a prompt.
+    Retried {},
+    /// A function has completed, and has no more use for its steps.
+    Completed {},
     /// The whole conversation from here on, so that nothing before this need be read or kept.
     Checkpoint(Box<Transcript>),
     /// The messages before `keep_from` give way to `summary`.
@@ -92,6 +96,9 @@ pub struct Transcript {
     /// What a function has recorded for its latest input, until it completes.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) steps: BTreeMap<Arc<str>, StepState>,
+    /// How often that input has been given again.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) retries: u32,
 }
 
 /// How far a function's step has got. The end of a child counts as a step too.
@@ -129,13 +136,8 @@ impl Transcript {
         match entry {
             Entry::System(system) => self.system = system,
             Entry::Prompt(prompt) => {
-                let prompt = Message::User(prompt);
-                // The same input again is a retry, which repeats only what has failed.
-                let last = self.messages.get(self.task).and_then(|it| it.typed());
-                (self.steps).retain(|_, state| {
-                    !matches!(state, StepState::Failed(_)) && last == prompt.typed()
-                });
-                self.push(prompt.into());
+                (self.steps, self.retries) = Default::default();
+                self.push(Message::User(prompt).into());
                 self.task = self.messages.len() - 1;
             }
             Entry::Message(message) => self.push(message),
@@ -148,7 +150,15 @@ impl Transcript {
             Entry::ToolResult(result) => {
                 self.advance(&result.call_id.clone(), CallState::Done(result));
             }
-            Entry::Answered {} => (self.answered, self.steps) = (true, BTreeMap::new()),
+            Entry::Answered {} => self.answered = true,
+            Entry::Retried {} => {
+                self.messages
+                    .pop_if(|it| matches!(**it, Message::Assistant(_)));
+                self.steps
+                    .retain(|_, state| !matches!(state, StepState::Failed(_)));
+                (self.answered, self.retries) = (false, self.retries + 1);
+            }
+            Entry::Completed {} => self.steps.clear(),
             Entry::Step {
                 key,
                 state: Some(state),
@@ -366,7 +376,7 @@ impl Entry {
         Self::Message(Message::User(content.into()).into())
     }
 
-    /// Roughly the memory that it adds to a history.
+    /// Roughly the memory that it adds to a history. A function's steps do not count, since no limit may cost it those.
     pub fn bytes(&self) -> usize {
         match self {
             Self::System(text) => text.len(),
@@ -375,10 +385,6 @@ impl Entry {
             }
             Self::Message(message) => message.bytes(),
             Self::Checkpoint(whole) => whole.bytes(),
-            Self::Step {
-                state: Some(StepState::Done(text) | StepState::Failed(text)),
-                ..
-            } => text.len(),
             _ => 0,
         }
     }

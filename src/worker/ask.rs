@@ -11,8 +11,13 @@ use crate::{
 
 /// The tool of a generation whose agent lists it.
 pub fn tool(run: &Arc<Run>) -> Option<Offered> {
-    let is_listed =
-        run.setup.has_tool(ASK_TOOL) && run.port.env.options.toolbox.is_runtimes(ASK_TOOL);
+    let is_listed = run.setup.has_tool(ASK_TOOL)
+        && run
+            .port
+            .env
+            .options
+            .toolbox
+            .is_provided_by_runtime(ASK_TOOL);
     is_listed.then(|| Offered {
         effect: |_| CallEffect::Waits,
         ..Offered::own(Arc::new(AskTool(run.clone())))

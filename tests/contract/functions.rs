@@ -466,3 +466,34 @@ async fn a_tools_children_go_with_its_call() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn after_an_error_that_it_has_handled_a_dropped_wait_still_cancels_and_frees_its_key() {
+    let rig = rig(|cx| async move {
+        let step = || cx.step("twice", async { Ok(()) });
+        assert_eq!(
+            (step().await, code(step().await)),
+            (Ok(()), Code::InvalidRequest)
+        );
+        tokio::time::timeout(SECOND, cx.run(task([Step::hang()]).key("child")))
+            .await
+            .unwrap_err();
+        Ok(cx
+            .ask(
+                cx.run(says("second try").key("child"))
+                    .await?
+                    .output
+                    .unwrap(),
+            )
+            .await?)
+    })
+    .await;
+    let report = rig.spawn(f()).await.unwrap().join().await.unwrap();
+    assert_eq!(
+        (
+            &*report.question.as_ref().unwrap().text,
+            rig.status(2).await
+        ),
+        ("second try", Status::Cancelled)
+    );
+}

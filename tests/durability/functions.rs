@@ -7,7 +7,7 @@ use std::sync::{
 
 use subagent::{
     Agent, AgentContext, AgentResult, Code, Reason, Report, Session, Status, Supervisor, Task,
-    testkit::{Step, kill_session},
+    testkit::{Step, crash, kill_session, script},
 };
 use tokio::sync::Notify;
 
@@ -230,4 +230,183 @@ async fn a_race_that_was_won_is_not_run_again() {
         (go(&session).await.output.unwrap(), rig.requests()),
         ("won!".into(), 2)
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_shutdown_is_no_error_that_a_function_could_take_for_an_answer() {
+    let rig = Rig::new();
+    let function =
+        |cx: AgentContext| async move { Ok(cx.ask("Post?").await.unwrap_or("no".into())) };
+    for _ in 0..20 {
+        let (_, session) = open(&rig, function).await;
+        let report = go(&session).await;
+        assert_eq!(
+            (report.status, report.question.is_some()),
+            (Status::Running, true)
+        );
+        session.close().await;
+    }
+}
+
+#[tokio::test]
+async fn a_retry_keeps_the_steps_of_a_function_that_had_returned_and_the_children_that_it_never_joined()
+ {
+    let (rig, posts) = (Rig::new(), Arc::new(AtomicU32::new(0)));
+    let counted = posts.clone();
+    let (_, session) = open(&rig, move |cx| {
+        let posts = counted.clone();
+        async move {
+            cx.step("post", async { Ok(posts.fetch_add(1, SeqCst)) })
+                .await?;
+            cx.spawn(task([Step::text("quick")])).await?;
+            cx.spawn(task([Step::text("slow").when("go")])).await?;
+            Ok("returned".into())
+        }
+    })
+    .await;
+    let function = session.spawn(Task::new("f", "Go.")).await.unwrap();
+    rig.until_requests(2).await;
+    while function.output().await.unwrap().is_none()
+        || !sub(&session, 2).info().await.unwrap().status.has_ended()
+    {}
+    function.cancel().await.unwrap();
+    rig.model.open("go");
+    function.resume("Go.").await.unwrap();
+    assert_eq!(
+        eventually(function.join()).await.unwrap().status,
+        Status::Completed
+    );
+    assert_eq!((posts.load(SeqCst), rig.requests()), (1, 3));
+}
+
+#[tokio::test]
+async fn a_question_that_was_asked_again_after_a_timeout_is_the_same_after_a_crash() {
+    let rig = Rig::new();
+    let function = |gives_up_once: bool| {
+        move |cx: AgentContext| async move {
+            if gives_up_once {
+                tokio::select! { _ = cx.ask("Ship?") => {}, _ = cx.step("meanwhile", async { Ok(()) }) => {} }
+            }
+            cx.step("between", async { Ok(()) }).await?;
+            Ok(cx.ask("Ship?").await?)
+        }
+    };
+    let (_, session) = open(&rig, function(true)).await;
+    let question = loop {
+        let report = go(&session).await;
+        if let Some(question) = report
+            .question
+            .as_ref()
+            .filter(|_| report.activity.tool_calls == 2)
+        {
+            break question.id;
+        }
+    };
+    kill_session(&session).await;
+    let (_, session) = open(&rig, function(false)).await;
+    session.answer(question, "Yes.").await.unwrap();
+    assert_eq!(go(&session).await.output.unwrap(), "Yes.");
+}
+
+#[tokio::test]
+async fn a_retry_reaches_into_nested_functions_and_reads_its_input_as_json() {
+    let (rig, posts) = (Rig::new(), Arc::new(AtomicU32::new(0)));
+    let counted = posts.clone();
+    let inner = move |cx: AgentContext, (): ()| {
+        let posts = counted.clone();
+        async move {
+            cx.step("post", async { Ok(posts.fetch_add(1, SeqCst)) })
+                .await?;
+            Ok((cx.ask("Go on?").await? == "yes")
+                .then_some(())
+                .ok_or("no")?)
+        }
+    };
+    let outer = |cx: AgentContext, _: Vec<u32>| async move {
+        let inner = cx.run(Task::new("inner", "Go.")).await?;
+        cx.map((0..5).map(|_| task([])), 1).await?;
+        Ok(inner.value::<()>()?)
+    };
+    let builder = rig.builder().limits(subagent::Limits {
+        max_conversations: 3,
+        ..Default::default()
+    });
+    let builder = builder
+        .agent_fn(Agent::new("inner", "Posts."), inner)
+        .agent_fn(Agent::new("outer", "Runs."), outer);
+    let session = rig.start(builder).await.session("s").await.unwrap();
+    let function = session.spawn(Task::new("outer", "[1,2]")).await.unwrap();
+    for (answer, status) in [("no", Status::Failed), ("yes", Status::Completed)] {
+        assert!(
+            eventually(function.join())
+                .await
+                .unwrap()
+                .question
+                .is_some()
+        );
+        function.steer(answer).await.unwrap();
+        assert_eq!(eventually(function.join()).await.unwrap().status, status);
+        assert_eq!((posts.load(SeqCst), rig.requests()), (1, 5));
+        function.resume(" [1, 2]").await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_a_drain_causes_decides_nothing() {
+    let rig = Rig::new();
+    let function = |cx: AgentContext| async move {
+        let child = task([act("first").after(DAY / 1000), Step::text("done")]);
+        let ran = tokio::time::timeout(DAY / 500, cx.run(child)).await;
+        Ok(ran.map_or(Ok("gave up".into()), |it| it.map(|it| it.output.unwrap()))?)
+    };
+    let (supervisor, session) = open(&rig, function).await;
+    session
+        .spawn(Task::new("f", "Go.").key("once"))
+        .await
+        .unwrap();
+    session
+        .spawn(task([Step::text("busy").after(DAY / 400)]))
+        .await
+        .unwrap();
+    rig.until_requests(2).await;
+    supervisor.drain(DAY).await;
+    assert_eq!(
+        go(&open(&rig, function).await.1).await.output.unwrap(),
+        "done"
+    );
+}
+
+#[tokio::test]
+async fn a_steer_that_was_sent_answers_no_later_question() {
+    let (rig, calls) = (Rig::new(), Arc::new(AtomicU32::new(0)));
+    let function = move |cx: AgentContext, (): ()| {
+        let is_first = calls.fetch_add(1, SeqCst) == 0;
+        async move {
+            let ask = |text| Step::call("ask", serde_json::json!({"question": text}));
+            let child = cx
+                .spawn(Task::new(
+                    "curious",
+                    script([ask("Read?"), ask("Delete?"), Step::text("$RESULT")]),
+                ))
+                .await?;
+            for answer in ["yes", "no"] {
+                child.join().await?;
+                if is_first && answer == "no" {
+                    crash("a test");
+                }
+                child.steer(answer).await?;
+            }
+            Ok(child.join().await?.output)
+        }
+    };
+    let builder = rig
+        .builder()
+        .agent(Agent::new("curious", "Asks.").tools(["ask"]));
+    let session = rig
+        .start(builder.agent_fn(Agent::new("f", "Answers."), function))
+        .await
+        .session("s")
+        .await
+        .unwrap();
+    assert_eq!(go(&session).await.value(), Ok("no".to_owned()));
 }

@@ -181,3 +181,65 @@ async fn a_question_survives_the_journals_giving_way_to_a_state() {
         open_before
     );
 }
+
+#[tokio::test]
+async fn an_approval_is_not_spent_by_a_process_that_lacks_its_tool() {
+    let rig = Rig::new();
+    let (_, session) = open(&rig, asks()).await;
+    session
+        .spawn(Task::new("curious", script([act("pay")])))
+        .await
+        .unwrap();
+    let id = until_open(&session, 1).await[0];
+    session.close().await;
+    let session = rig
+        .start(rig.builder().grant_only([""; 0]))
+        .await
+        .session("s")
+        .await
+        .unwrap();
+    session.answer(id, Answer::Allow).await.unwrap();
+    assert_refused(
+        session.continue_interrupted().await.unwrap().remove(0),
+        subagent::Code::InvalidRequest,
+        "a call of act",
+    );
+    session.close().await;
+    let (_, session) = open(&rig, asks()).await;
+    session.continue_interrupted().await.unwrap();
+    eventually(sub(&session, 1).join()).await.unwrap();
+    assert_eq!(rig.effects(), ["pay"]);
+}
+
+#[tokio::test]
+async fn a_delegate_call_that_is_made_again_replaces_a_child_that_was_not_continued() {
+    let rig = Rig::new();
+    let arguments = json!({"agent": "curious", "prompt": script([act("pay")])});
+    let mut ids = Vec::new();
+    for _ in 0..2 {
+        let (_, session) = open(&rig, asks()).await;
+        let asked = async {
+            while until_open(&session, 1).await == ids {}
+            ids = until_open(&session, 1).await;
+            kill_session(&session).await;
+        };
+        assert!(
+            tokio::join!(
+                session.call(subagent::Delegation::Delegate, arguments.clone()),
+                asked
+            )
+            .0
+            .is_err()
+        );
+    }
+    assert_eq!(
+        open(&rig, asks())
+            .await
+            .1
+            .continue_interrupted()
+            .await
+            .unwrap()
+            .len(),
+        1
+    );
+}

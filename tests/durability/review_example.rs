@@ -76,6 +76,19 @@ async fn each_finished_item_is_paid_for_once_and_the_post_is_never_repeated_or_d
     );
 
     let (mut rng, mut paid) = (fastrand::Rng::with_seed(1), BTreeMap::new());
+    let mut before = BTreeMap::new();
+    // What a process sends just before it dies can arrive after the next has begun.
+    let mut count_requests = || {
+        let counts = requests(&world);
+        let is_repeated =
+            |(item, count): &(&String, &usize)| **count > before.get(*item).unwrap_or(&0) + 1;
+        assert!(
+            counts.iter().filter(is_repeated).count() <= 4,
+            "one process has asked twice"
+        );
+        before.clone_from(&counts);
+        counts
+    };
     for _ in 0..KILLS {
         let moment = world.model.log().requests.len() + rng.usize(1..9);
         let (stdout, _other) = full_socket();
@@ -89,7 +102,7 @@ async fn each_finished_item_is_paid_for_once_and_the_post_is_never_repeated_or_d
         }
         (0..rng.u32(..200)).for_each(|_| std::thread::yield_now());
         process.kill().await.unwrap();
-        let counts = requests(&world);
+        let counts = count_requests();
         for info in archived(&data)
             .unwrap()
             .tree()
@@ -110,8 +123,12 @@ async fn each_finished_item_is_paid_for_once_and_the_post_is_never_repeated_or_d
     let mut process = review(&world, &data).stdout(stdout).spawn().unwrap();
     until(|| !archived(&data).unwrap().questions().is_empty()).await;
     process.kill().await.unwrap();
-    let counts = requests(&world);
+    let counts = count_requests();
     assert_eq!(counts.len(), FILES);
+    assert!(
+        counts.values().sum::<usize>() <= FILES + KILLS * 4,
+        "a kill costs only the four requests in flight"
+    );
     paid.iter()
         .for_each(|(item, count)| assert_eq!(counts[item], *count, "{item}"));
     assert!(

@@ -132,7 +132,11 @@ fn print_tree(id: &subagent::SessionId, session: &ArchivedSession) -> io::Result
     for question in session.questions() {
         show::print(format_args!("\nopen: {}", show::question(&question)))?;
     }
-    if state(session, &tree) == "interrupted" {
+    if !session.is_open() && session.questions().iter().any(|it| it.to.is_none()) {
+        show::print(format_args!(
+            "\nto answer: subagent --session {id} --continue"
+        ))?;
+    } else if state(session, &tree) == "interrupted" {
         show::print(format_args!("\n{}", show::how_to_carry_on(id)))?;
     }
     Ok(())

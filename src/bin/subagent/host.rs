@@ -95,7 +95,7 @@ impl Host {
     pub async fn refuse_if_waiting(
         &self,
         common: &Common,
-        cannot_give: fn(&Question) -> bool,
+        cannot_give: impl Fn(&Question) -> bool,
     ) -> Result<()> {
         let questions = self.session.questions().await?;
         if let Some(open) = questions

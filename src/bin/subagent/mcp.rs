@@ -58,8 +58,11 @@ pub async fn main(common: &Common, asked: &[cli::Tool]) -> anyhow::Result<ExitCo
         Startup::resolve(common, DefaultGrant::ReadOnly).await?,
     )
     .await?;
-    host.refuse_if_waiting(common, |it| it.call.is_some())
-        .await?;
+    let can_steer = tools.iter().any(|it| *it != Delegation::Delegate);
+    host.refuse_if_waiting(common, |it| {
+        it.call.is_some() || it.to.is_none() && !can_steer
+    })
+    .await?;
     let mut signals = Signals::listen(&host)?;
     host.carry_on(common).await?;
     let (output, end_of_input) = (Output::new(), CancellationToken::new());

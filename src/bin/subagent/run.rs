@@ -259,7 +259,12 @@ async fn join_alone(user: &Session, ids: &[SubagentId]) -> subagent::Result<Join
         for question in Vec::from_iter(active.filter_map(|it| it.question.as_ref().map(|it| it.id)))
         {
             match user
-                .answer(question, Answer::Deny("nobody is there to answer".into()))
+                .answer(
+                    question,
+                    Answer::Deny(
+                        "nobody is there to answer, since the task runs unattended".into(),
+                    ),
+                )
                 .await
             {
                 Err(error) if error.code != subagent::Code::NotFound => return Err(error),

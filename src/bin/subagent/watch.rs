@@ -163,7 +163,10 @@ pub fn describe(event: &Event) -> Option<String> {
             is_error: true,
             ..
         } => format!("{tool} failed"),
-        EventKind::Asked { question } => format!("asks: {}", show::one_line(&question.text, 200)),
+        EventKind::Asked { question } => {
+            let to = question.to.map_or("the user".into(), |it| it.to_string());
+            format!("asks {to}: {}", show::one_line(&question.text, 200))
+        }
         EventKind::Answered { answer, .. } => match &**answer {
             Answer::Text(text) => format!("is told: {}", show::one_line(text, 60)),
             Answer::Deny(why) => format!("goes without: {}", show::one_line(why, 60)),

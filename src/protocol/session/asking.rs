@@ -1,6 +1,9 @@
 //! Waiting for answers and approvals, and waking those who can give them.
 
-use std::sync::Arc;
+use std::{
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+};
 
 use super::{
     askers::Asker,
@@ -24,12 +27,11 @@ impl Machine {
     /// Replies with the answer, now or when there is one. Meanwhile the `tool_call` needs no slot.
     pub(super) fn ask(&mut self, call: CallId, caller: Caller, tool_call: Option<u32>, ask: Ask) {
         let key = ask.key.clone();
-        let unasked = match self.tree.questions.find(caller.id, &key) {
-            _ if !self.goes_on(caller) => Some(Err(Code::Closed.with("your own work is ending"))),
-            Some(_) => None,
-            None => self.open_question(caller.id, ask),
-        };
-        if let Some(reply) = unasked {
+        if !self.goes_on(caller) || self.is_suspended(caller.id) {
+            return self.reply(call, Err(Code::Closed.with("your own work is ending")));
+        } else if self.tree.questions.find(caller.id, &key).is_none()
+            && let Break(reply) = self.open_question(caller.id, ask)
+        {
             return self.reply(call, reply.map(Reply::Answer));
         }
         let asked = self
@@ -61,14 +63,14 @@ impl Machine {
         );
     }
 
-    /// Gives the reply at once instead, if there is nothing to ask or nobody to answer.
+    /// Breaks with the reply instead, if there is nothing to ask or nobody to answer.
     fn open_question(
         &mut self,
         id: SubagentId,
         Ask { key, text, call }: Ask,
-    ) -> Option<Result<Option<Answer>>> {
+    ) -> ControlFlow<Result<Option<Answer>>> {
         let Some(text) = text else {
-            return Some(Ok(None));
+            return Break(Ok(None));
         };
         let is_attended = self.settings.is_attended;
         let to = match (&call, check_prompt("question", &text)) {
@@ -79,11 +81,11 @@ impl Machine {
                 .tree
                 .addressee(id, is_attended)
                 .ok_or(notes::NOBODY_ANSWERS),
-            (None, Err(error)) => return Some(Err(error)),
+            (None, Err(error)) => return Break(Err(error)),
         };
         let to = match to {
             Ok(to) => to,
-            Err(why) => return Some(Ok(Some(Answer::Deny(why.into())))),
+            Err(why) => return Break(Ok(Some(Answer::Deny(why.into())))),
         };
         let (place, asked_at) = (self.place(self.record(id)), self.now);
         let mut rules = self.rules();
@@ -99,7 +101,7 @@ impl Machine {
                 asked_at,
             },
         );
-        None
+        Continue(())
     }
 
     fn give_answer(&mut self, call: CallId, answer: Answer) {
@@ -172,11 +174,14 @@ impl Machine {
         }
     }
 
-    /// Denies a call that would otherwise wait for nobody. One that a later process may take up keeps waiting.
+    /// Denies a call that would otherwise wait for nobody. In a session that is closing, it waits for the next process.
     pub(super) fn approval_dropped(&mut self, id: QuestionId) {
-        let asked = self.tree.questions.get(id).filter(|it| it.answer.is_none());
-        let is_at_work = asked.is_some_and(|it| self.latest(it.question.place.subagent).goes_on());
-        if is_at_work && !self.settings.is_attended && self.lifecycle.stage == Stage::Open {
+        let is_open = self
+            .tree
+            .questions
+            .get(id)
+            .is_some_and(|it| it.answer.is_none());
+        if is_open && !self.settings.is_attended && self.lifecycle.stage == Stage::Open {
             self.rules().leave_unanswered(id, notes::NOT_APPROVED);
         }
     }
@@ -188,10 +193,10 @@ impl Machine {
         after_answer: bool,
     ) -> Option<String> {
         let mut seen = std::mem::take(&mut self.active(id).questions_seen);
-        self.tree.questions.addressed_to(Some(id)).next()?;
         let due = self
             .rules()
             .questions_to_read(id, after_answer, |it| seen.contains(&it));
+        seen.retain(|it| self.tree.questions.get(*it).is_some());
         seen.extend(due.iter().map(|it| it.id));
         self.active(id).questions_seen = seen;
         (!due.is_empty()).then(|| notes::questions(&due, after_answer))

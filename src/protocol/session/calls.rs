@@ -11,7 +11,8 @@ use super::{
     effect::Effect,
     joins::PendingJoin,
     lifecycle::{Stage, closed},
-    machine::{Machine, QueuedSpawn, Shown},
+    machine::{Machine, Shown},
+    queue::QueuedSpawn,
 };
 use crate::protocol::{
     Access, Caller, Error, KnownKey, Party, Record, Result, Snapshot, SubagentId, WaitFor,
@@ -62,6 +63,9 @@ impl Machine {
             ),
             Command::Snapshot => self.change(call, |it| Ok(it.snapshot(call))),
 
+            Command::Cancel(_) if self.is_suspended(caller.id) => {
+                self.reply(call, Err(closed(&self.settings.session)))
+            }
             Command::Cancel(ids) => self.cancel(call, caller, ids),
             Command::Join(Join {
                 ids,
@@ -146,7 +150,7 @@ impl Machine {
         }
         self.abandon_question(call);
         self.answer_join(call, false);
-        self.refuse_queued(|queued| queued.call == call, "the call was abandoned");
+        self.refuse_queued(call, "the call was abandoned");
     }
 
     fn look(&self, caller: Caller, id: SubagentId) -> Result<Seen> {
@@ -183,7 +187,7 @@ impl Machine {
     }
 
     fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<Reply> {
-        self.lifecycle.accepts(caller, &self.settings.session)?;
+        self.accepts(caller)?;
         self.rules().steer(caller, id, message)?;
         self.look(caller, id).map(Reply::One)
     }

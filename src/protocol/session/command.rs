@@ -122,6 +122,8 @@ pub struct PastWork {
     pub run: RunId,
     pub history: History,
     pub transcript: Transcript,
+    /// The new prompt is the input that its function had.
+    pub is_same_input: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,11 +2,12 @@
 
 use super::{
     command::CallId,
+    lifecycle::{Stage, closed},
     machine::Machine,
     phase::{RunningFunction, WorkPhase},
     progress::{Directive, FunctionProgress, Progress},
 };
-use crate::protocol::{Caller, Entry, EventKind, StepState, SubagentId, text};
+use crate::protocol::{Caller, Entry, EventKind, Result, StepState, SubagentId, text};
 
 /// The tool that a step shows as.
 const STEP: &str = "step";
@@ -36,7 +37,7 @@ impl Machine {
                 let Some(function) = self.active(id).phase.function() else {
                     return self.refuse(call);
                 };
-                function.steps.insert(number);
+                function.steps.insert(number, is_repeatable);
                 self.begin_call(id, number, STEP.into(), step_name(&key).into());
                 if !is_repeatable {
                     self.append(
@@ -63,9 +64,9 @@ impl Machine {
                     self.rules().deliver(id, 1);
                 }
             }
-            FunctionProgress::Detach => {
+            FunctionProgress::Detach(is_detached) => {
                 if let Some(function) = self.active(id).phase.function() {
-                    function.is_detached = true;
+                    function.is_detached = is_detached;
                 }
             }
         }
@@ -81,7 +82,7 @@ impl Machine {
         if active
             .phase
             .function()
-            .is_some_and(|it| it.steps.remove(&number))
+            .is_some_and(|it| it.steps.remove(&number).is_some())
         {
             self.rules().emit(
                 id,
@@ -95,10 +96,25 @@ impl Machine {
         }
     }
 
+    /// Whether `id` is a function whose choices no longer count. A drain holds up its children and steps, so its
+    /// own timers would have it give them up, or return a fallback that stands. The next process calls it again.
+    pub(super) fn is_suspended(&self, id: SubagentId) -> bool {
+        matches!(self.lifecycle.stage, Stage::Draining(_))
+            && self.tree.get(id).is_some_and(|it| it.setup.is_function())
+    }
+
+    /// Refuses new work while the session closes or restores.
+    pub(super) fn accepts(&self, caller: Caller) -> Result<()> {
+        match self.is_suspended(caller.id) {
+            true => Err(closed(&self.settings.session)),
+            false => self.lifecycle.accepts(caller, &self.settings.session),
+        }
+    }
+
     /// Whether a wait that `caller` drops now means that it wants that no more, rather than that it is going down.
     pub(super) fn gives_up_what_it_drops(&mut self, caller: Caller) -> bool {
-        if caller.generation.is_none() {
-            return true;
+        if caller.generation.is_none() || self.is_suspended(caller.id) {
+            return caller.generation.is_none();
         }
         let is_function = self.goes_on(caller) && self.record(caller.id).setup.is_function();
         match is_function {

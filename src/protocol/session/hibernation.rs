@@ -8,7 +8,8 @@ use crate::protocol::{PREVIEW_BYTES, SubagentId};
 const IDLE_MS: u64 = 250;
 
 impl Machine {
-    /// A worker of the host's would be called again, and the actor of a parent supervises its children.
+    /// Waking calls the worker anew, which only the model loop is sure not to notice. And a parent's actor has to
+    /// stay, to supervise its children.
     fn may_hibernate(&self, id: SubagentId) -> bool {
         (self.active.get(&id)).is_some_and(|it| it.phase.waits_only_for_answers())
             && !self.record(id).setup.has_own_worker

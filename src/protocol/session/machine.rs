@@ -8,13 +8,14 @@ use std::{
 
 use super::{
     askers::Askers,
-    command::{CallId, Reply, Seen, Spawn},
+    command::{CallId, Reply, Seen},
     commits::{Commits, IfUnwritten},
     effect::Effect,
     joins::Joins,
     lifecycle::Lifecycle,
     phase::WorkPhase,
     progress::{Directive, Progress},
+    queue::Queue,
     receipts::Unconfirmed,
     slots::Slots,
     timers::Timers,
@@ -57,8 +58,7 @@ pub struct Machine {
     pub(super) joins: Joins,
     pub(super) askers: Askers,
     pub(super) has_approver: bool,
-    /// The spawns that wait for a place in a full session, by parent and in order.
-    pub(super) queued_spawns: BTreeMap<SubagentId, VecDeque<QueuedSpawn>>,
+    pub(super) queue: Queue,
     pub(super) unconfirmed: Unconfirmed,
     /// The snapshots whose callers are still reading runs, and the runs that wait for them to be released.
     pub(super) snapshot_readers: (BTreeSet<CallId>, Vec<RunId>),
@@ -107,7 +107,7 @@ pub(super) struct Active {
     pub has_actor: bool,
     /// Its next worker takes over from one that has hibernated.
     pub has_hibernated: bool,
-    /// The questions for its model that this has been shown since they were last all answered.
+    /// The questions that its model has been shown, and so needs no note of.
     pub questions_seen: BTreeSet<QuestionId>,
 }
 
@@ -117,13 +117,6 @@ pub(super) enum Shown {
     Result(RunId),
     /// Only its state, which spares the notice.
     State(RunId),
-}
-
-pub(super) struct QueuedSpawn {
-    pub call: CallId,
-    pub caller: Caller,
-    pub tool_call: Option<u32>,
-    pub spawn: Box<Spawn>,
 }
 
 impl Machine {

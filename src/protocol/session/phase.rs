@@ -64,8 +64,8 @@ pub struct OpenCalls {
 /// its other parts do can keep a child from getting one (S4).
 pub struct RunningFunction {
     calls: OpenCalls,
-    /// The numbers of the steps that are under way.
-    pub steps: BTreeSet<u32>,
+    /// The steps that are under way, by their numbers, with whether each is safe to repeat.
+    pub steps: BTreeMap<u32, bool>,
     /// See [`FunctionProgress::Detach`](super::FunctionProgress::Detach).
     pub is_detached: bool,
 }
@@ -74,7 +74,7 @@ impl Default for RunningFunction {
     fn default() -> Self {
         Self {
             calls: OpenCalls::new(FUNCTION_CALL, 1),
-            steps: BTreeSet::new(),
+            steps: BTreeMap::new(),
             is_detached: false,
         }
     }
@@ -119,14 +119,18 @@ impl WorkPhase {
     pub fn is_mid_turn(&self) -> bool {
         match self {
             Self::InTurn(calls) => calls.wait().is_none(),
-            Self::InFunction(function) => !function.steps.is_empty(),
+            // A step that is safe to repeat may be the very part that waits.
+            Self::InFunction(function) => function
+                .steps
+                .values()
+                .any(|is_repeatable| !is_repeatable || function.calls.wait().is_none()),
             _ => false,
         }
     }
 
     pub fn waits_only_for_answers(&self) -> bool {
         matches!(self, Self::InTurn(calls)
-            if calls.wait().is_some() && calls.by_kind.last().is_some_and(|(wait, _)| *wait <= Wait::Answer))
+            if calls.wait().is_some() && calls.by_kind.iter().rev().all(|(wait, _)| matches!(wait, Wait::Approval | Wait::Answer)))
     }
 
     /// Whether whatever its tasks still report comes after the deadline, and is thrown away.

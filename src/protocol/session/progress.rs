@@ -99,8 +99,9 @@ pub enum FunctionProgress {
     },
     /// It has read the oldest steering message that was waiting.
     TookSteer,
-    /// It will be called again, so the waits that it drops from now on leave their children and questions as they are.
-    Detach,
+    /// Whether it is going down, to be called again. If so, the waits that it drops leave their children and
+    /// questions as they are.
+    Detach(bool),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

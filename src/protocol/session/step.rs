@@ -27,7 +27,7 @@ impl Machine {
             joins: Default::default(),
             askers: Default::default(),
             has_approver: false,
-            queued_spawns: Default::default(),
+            queue: Default::default(),
             unconfirmed: Default::default(),
             snapshot_readers: Default::default(),
             timers: Default::default(),
@@ -166,10 +166,7 @@ impl Machine {
             Timer::Hibernate(id) => self.hibernate(id),
             Timer::Join(call) => {
                 self.answer_join(call, true);
-                self.refuse_queued(
-                    |queued| queued.call == call,
-                    "the session is full: try again",
-                );
+                self.refuse_queued(call, "the session is full: try again");
             }
             Timer::Drain => self.close(None),
         }

@@ -4,7 +4,6 @@ use std::{mem::take, sync::Arc};
 
 use super::{
     command::CallId,
-    lifecycle::Stage,
     machine::{Machine, Shown},
     phase::{OpenCalls, WorkPhase},
     progress::{
@@ -101,7 +100,7 @@ impl Machine {
     /// A step that starts work needs a slot (S4), and then starts the clock. Any other may always be taken.
     fn may_proceed(&mut self, id: SubagentId, progress: &Progress) -> bool {
         use FunctionProgress::{BeginStep, Enter};
-        let is_draining = matches!(self.lifecycle.stage, Stage::Draining(_));
+        let is_suspended = self.is_suspended(id);
         let phase = &mut self.active(id).phase;
         let is_at_work =
             |phase: &mut WorkPhase, number| phase.calls().is_some_and(|it| it.is_at_work(number));
@@ -113,7 +112,14 @@ impl Machine {
                 *phase = WorkPhase::asking()
             }
             Progress::Request(_) | Progress::StartCall(_) => {}
-            Progress::Function(BeginStep { .. }) if is_draining => return false,
+            Progress::Function(BeginStep { .. })
+            | Progress::Replied { .. }
+            | Progress::Conclude { .. }
+            | Progress::Fail(_)
+                if is_suspended =>
+            {
+                return false;
+            }
             Progress::Function(BeginStep { .. }) if is_at_work(phase, FUNCTION_CALL) => {}
             Progress::Proceed(number) if is_at_work(phase, *number) => {}
             _ => return true,

@@ -8,7 +8,7 @@ use super::{
     progress::Directive,
     timers::Timer,
 };
-use crate::protocol::{Access, AtAnswer, Caller, SubagentId, Wait, WaitFor};
+use crate::protocol::{Access, AtAnswer, Caller, Entry, SubagentId, Wait, WaitFor};
 
 impl Machine {
     /// A join that is bound to the latest generations of `ids`.
@@ -136,7 +136,12 @@ impl Machine {
         self.timers.set(Timer::Notices(id), None);
         match next {
             _ if !self.latest(id).goes_on() => {}
-            AtAnswer::Finish if is_valid => self.rules().complete(id),
+            AtAnswer::Finish if is_valid => {
+                if self.record(id).setup.is_function() {
+                    self.append(id, Entry::Completed {});
+                }
+                self.rules().complete(id);
+            }
             AtAnswer::Wait(until) => {
                 let is_attended = self.settings.is_attended;
                 self.timers.set(Timer::Notices(id), until);

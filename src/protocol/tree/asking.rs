@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Rules, Tree};
 use crate::protocol::{
-    Answer, Caller, Code, Detail, EventKind, Question, QuestionId, Result, SubagentId, notes,
-    text::some_of,
+    Answer, Caller, Code, Detail, EventKind, Question, QuestionId, Result, Setup, SubagentId,
+    names_tool, notes, text::some_of,
 };
 
 /// How many questions one note to a model holds.
@@ -31,6 +31,25 @@ impl Tree {
     pub fn is_for(&self, question: &Question, caller: Caller) -> bool {
         let is_at_work = |id: &SubagentId| self.get(*id).is_some_and(|it| !it.latest.has_ended());
         question.to.filter(is_at_work) == caller.generation.map(|_| caller.id)
+    }
+
+    /// Refuses to continue `id` with a `setup` that lacks the tool of a call which is approved, or may yet be.
+    pub fn check_approvals(&self, id: SubagentId, setup: &Setup) -> Result<()> {
+        let own = self
+            .questions
+            .asked_by(id)
+            .filter_map(|it| self.questions.get(it));
+        let mut calls = own
+            .filter(|it| !matches!(it.answer, Some(Answer::Deny(_))))
+            .filter_map(|it| it.question.call.as_ref());
+        match calls.find(|call| !names_tool(&setup.tools, &call.tool)) {
+            Some(call) => Err(Code::InvalidRequest.with(format!(
+                "{id} has asked for the approval of a call of {}, which the session does not grant: grant it, or \
+                 deny the call or cancel the work",
+                call.tool
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Whether the model of `id` has a question that it must be reminded of before it finishes.
@@ -95,10 +114,11 @@ impl Rules<'_> {
         after_answer: bool,
         has_seen: impl Fn(QuestionId) -> bool,
     ) -> Vec<Arc<Question>> {
+        if self.tree.questions.is_empty() || !self.tree.records[&id].setup.manages_children() {
+            return Vec::new();
+        }
         let own = self.tree.questions.addressed_to(Some(id));
-        let due = own
-            .take_while(|_| self.tree.records[&id].setup.manages_children())
-            .filter(|it| !it.is_reminded && (after_answer || !has_seen(it.question.id)));
+        let due = own.filter(|it| !it.is_reminded && (after_answer || !has_seen(it.question.id)));
         let due = Vec::from_iter(due.take(QUESTIONS_IN_A_NOTE).map(|it| it.question.clone()));
         for question in due.iter().filter(|_| after_answer) {
             let question_id = question.id;

@@ -8,7 +8,7 @@ use super::{Record, Rules, Tree};
 use crate::protocol::{
     Awaited, Bounds, Caller, Code, CompletionNotify, Detail, EventKind, History, Keyed, Limits,
     Notice, NoticeKind, Outcome, Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup,
-    Start, SubagentId, Terms, check_prompt,
+    Start, Status, SubagentId, Terms, check_prompt,
     text::{head, some_of},
 };
 
@@ -191,12 +191,23 @@ impl Tree {
             };
             let subtree = || self.get(id).into_iter().chain(self.descendants(id));
             // Only its record says where the changes in a worktree are.
-            if !going.contains(&id) && subtree().all(|record| record.worktree.is_none()) {
+            if !going.contains(&id)
+                && !self.may_be_retried(id)
+                && subtree().all(|record| record.worktree.is_none())
+            {
                 oldest.push(id);
                 going.extend(subtree().map(|record| record.id));
             }
         }
         Ok(oldest)
+    }
+
+    /// Whether `id` is a function whose steps a retry of its parent function would need.
+    fn may_be_retried(&self, id: SubagentId) -> bool {
+        let is_unfinished =
+            |it: &Arc<Record>| it.setup.is_function() && it.latest.status() != Status::Completed;
+        let record = &self.records[&id];
+        is_unfinished(record) && self.get(record.parent).is_some_and(is_unfinished)
     }
 
     /// Refuses a caller whose own generation is ending or over, and gives the payer of its work.
@@ -301,9 +312,14 @@ impl Rules<'_> {
 
     pub fn resume(&mut self, caller: Caller, id: SubagentId, next: Followup) -> Result<()> {
         let payer = self.tree.payer_for(caller, id)?;
-        self.tree.resumable(caller, id)?;
+        let last = self.tree.resumable(caller, id)?.latest.clone();
         check_prompt("prompt", next.prompt)?;
-        self.next_generation(id, false, next.start(id, caller.party, payer));
+        let (start, mut terms) = next.start(id, caller.party, payer);
+        // A function retries a child in the way in which it first started it.
+        if caller.generation.is_some() && self.tree.records[&caller.id].setup.is_function() {
+            (terms.awaited, terms.skips_parent) = (last.awaited, last.skips_parent);
+        }
+        self.next_generation(id, false, (start, terms));
         Ok(())
     }
 

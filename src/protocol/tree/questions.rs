@@ -37,7 +37,7 @@ pub struct Questions {
 }
 
 impl Asked {
-    /// Its asker, and those above that whom it goes past.
+    /// Its asker, and each of the asker's ancestors below the one that is asked.
     pub fn path(&self) -> impl Iterator<Item = SubagentId> {
         let Question { place, to, .. } = &*self.question;
         let main =

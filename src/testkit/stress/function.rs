@@ -17,15 +17,13 @@ use super::{
     questions::{ANSWER, FLEETING},
     setting::FUNCTION,
     time::pass,
+    tools::FAN_OUT,
     witness::{Witness, session_of},
 };
 use crate::{
     AgentContext, AgentResult, Code, Error, Report, Result, Task, testkit::crash, tool_fn,
     tools::Tool,
 };
-
-/// The tool that runs children.
-pub const FAN_OUT: &str = "fan_out";
 
 #[derive(serde::Deserialize, schemars::JsonSchema)]
 struct FanOut {
@@ -78,13 +76,15 @@ pub async fn call(
     };
     for number in 0..call.rng.u8(1..6) {
         match call.act(number).await {
-            // Those by which it should be continued, or is ending.
-            Err(error)
-                if matches!(
-                    error.code,
-                    Code::InvalidRequest | Code::Archive | Code::Closed
-                ) =>
-            {
+            Err(error) if error.code == Code::Closed => {
+                call.witness.violation(
+                    19,
+                    "a function was told that it is ending, and could go on".into(),
+                );
+                return Err(error.into());
+            }
+            // After these it can be continued.
+            Err(error) if matches!(error.code, Code::InvalidRequest | Code::Archive) => {
                 return Err(error.into());
             }
             _ => call.cx.steers(),

@@ -15,13 +15,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Plays,
     examiner::examine,
-    function::FAN_OUT,
     ledger::{Brief, STEER},
     op::moment,
     setting::{HEIR, ISOLATED, Setting, TYPED},
     subject::{Arguments, Subject},
     time::pass,
-    tools::{BACKGROUND_JOBS, CHANGE, DENIED, FORBIDDEN, GATED, PRIVILEGED, WORK},
+    tools::{BACKGROUND_JOBS, CHANGE, DENIED, FAN_OUT, FORBIDDEN, GATED, PRIVILEGED, WORK},
     witness::{Witness, session_of},
 };
 use crate::{

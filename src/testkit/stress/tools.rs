@@ -35,6 +35,9 @@ pub const DENIED: &str = "denied";
 /// It is never granted.
 pub const FORBIDDEN: &str = "forbidden";
 
+/// The tool that runs children, which is not watched, since it waits without a slot.
+pub const FAN_OUT: &str = "fan_out";
+
 /// The commands with which the model leaves a job behind and tells its id. The second leaves its
 /// process group and its environment.
 pub const BACKGROUND_JOBS: [&str; 2] =

@@ -1,6 +1,6 @@
 //! Calling a function as the body of a subagent.
 
-use std::{convert::Infallible, mem::take, sync::Arc};
+use std::{convert::Infallible, future::poll_fn, sync::Arc};
 
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
@@ -8,14 +8,15 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     context::{AgentContext, Own},
+    keys::Keys,
     scope::Scope,
     steers::Steers,
     typed::{self, AgentResult},
 };
 use crate::{
     protocol::{
-        Part, Reason,
-        session::{Directive, FUNCTION_CALL, FunctionProgress, Progress},
+        Part, Party, Reason,
+        session::{Directive, FUNCTION_CALL, FunctionProgress, Listing, Progress},
     },
     worker::{conversation::Conversation, run::TaskGuard, start, stop::Stop},
 };
@@ -61,13 +62,12 @@ impl Function {
     ) -> Result<String, Stop> {
         let (run, transcript) = (&conversation.run, &mut conversation.transcript);
         let cwd = start::directories(run, guard).await?.cwd.clone();
-        let scope = Scope::of_function(
+        let scope = Arc::new(Scope::new(
             run.clone(),
             FUNCTION_CALL,
-            transcript.task(),
-            take(&mut transcript.steps),
-        );
-        let scope = Arc::new(scope.await.map_err(Stop::refused)?);
+            Keys::recorded_in(transcript),
+        ));
+        adopt_children(&scope).await.map_err(Stop::refused)?;
         let Directive::Enter { next_steer } =
             run.ask(Progress::Function(FunctionProgress::Enter)).await?
         else {
@@ -90,7 +90,35 @@ impl Function {
                 format!("{error}"),
             )
         };
-        called.as_mut().await.map_err(failed)
+        let returned = poll_fn(|cx| {
+            let polled = called.as_mut().poll(cx);
+            // It has handled any error that it got, so what it drops from here on is its own choice again.
+            scope.set_detached(polled.is_ready());
+            polled
+        });
+        returned.await.map_err(failed)
+    }
+}
+
+/// Finds the children of earlier calls, and lets the records go of those that no call needs any more.
+async fn adopt_children(scope: &Scope) -> crate::protocol::Result<()> {
+    let mut children = scope.client.list(Listing::Children).await?;
+    children.retain(|it| {
+        !scope.keys.lock().adopt(&it.record) && !it.record.latest.receipts.contains(&Party::Model)
+    });
+    match children.is_empty() {
+        true => Ok(()),
+        false => {
+            scope
+                .client
+                .acknowledge(
+                    children
+                        .iter()
+                        .map(|it| it.record.latest.run.clone())
+                        .collect(),
+                )
+                .await
+        }
     }
 }
 
@@ -98,7 +126,7 @@ struct Leave<'a>(&'a Scope);
 
 impl Drop for Leave<'_> {
     fn drop(&mut self) {
-        self.0.detach();
+        self.0.set_detached(true);
         self.0.over.cancel();
     }
 }

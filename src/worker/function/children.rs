@@ -1,6 +1,7 @@
 //! The children that a function or a tool starts.
 
 use std::{
+    collections::HashSet,
     fmt,
     sync::{Arc, OnceLock},
 };
@@ -11,7 +12,10 @@ use futures::{
     stream::{self, FuturesUnordered},
 };
 
-use super::scope::{Earlier, Key, Scope, ending};
+use super::{
+    keys::{EarlierChild, Key, Keys, key_in},
+    scope::{Claim, Scope, ending},
+};
 use crate::{
     protocol::{
         Awaited, Code, KeptReport, Report, Result, Status, StepState, SubagentId, Task, WaitFor,
@@ -26,7 +30,7 @@ use crate::{
 ///
 /// A function that is called again after a crash gets the same child for the same [key](Task::key), or its
 /// report. A task without a key is known by what it asks for, so give one where the prompt may differ
-/// from call to call. Keys are the function's own, and each can be used once.
+/// from call to call. Keys are the function's own, and each can be used once, or again after its wait was dropped.
 ///
 /// A child whose report the code has had stays on record until another needs the place.
 #[derive(Clone)]
@@ -70,8 +74,9 @@ impl ToolContext {
             .owner
             .upgrade()
             .and_then(|it| it.downcast::<Run>().ok());
+        let keys = Keys::of_call(&self.call_id());
         Ok(Children(
-            Scope::of_tool(run.ok_or_else(ending)?, self.call()).into(),
+            Scope::new(run.ok_or_else(ending)?, self.call(), keys).into(),
         ))
     }
 }
@@ -80,13 +85,16 @@ impl Children {
     /// Runs a task to its end. A failure is in the report, and dropping the future cancels the child.
     /// Its questions go to whoever is above.
     pub async fn run(&self, mut task: Task) -> Result<Report> {
-        let (key, earlier) = self.claim(&mut task)?;
-        if let Some(report) = self.recall(&key, &earlier).await? {
+        let mut claim = self.claim(&mut task)?;
+        if let Some(report) = self.recall(&claim).await? {
             return Ok(report);
         }
-        self.0
-            .wait(async { self.keep(&key, self.finish(task, earlier).await?).await })
-            .await
+        let run = async {
+            let seen = self.finish(task, claim.earlier.child).await?;
+            claim.spend();
+            self.keep(&claim.key, seen).await
+        };
+        self.0.wait(run).await
     }
 
     /// [Runs](Self::run) the tasks, at most `limit` at once, and gives their reports in order.
@@ -130,27 +138,37 @@ impl Children {
     pub fn race(&self, tasks: impl IntoIterator<Item = Task>) -> BoxFuture<'_, Result<Report>> {
         let tasks = Vec::from_iter(tasks);
         Box::pin(self.0.wait(async move {
-            let (mut runs, mut steps, mut winner) = (FuturesUnordered::new(), Vec::new(), None);
+            let (mut runs, mut winner) = (FuturesUnordered::new(), None);
+            let mut claims = Vec::new();
             for mut task in tasks {
-                let (key, earlier) = self.claim(&mut task)?;
-                winner = self.recall(&key, &earlier).await?.or(winner);
-                steps.push(task.step.clone());
-                runs.push(async move { (key, self.finish(task, earlier).await) });
+                let claim = self.claim(&mut task)?;
+                winner = self.recall(&claim).await?.or(winner);
+                let (key, child) = (claim.key.clone(), claim.earlier.child);
+                runs.push(async move { (key, self.finish(task, child).await) });
+                claims.push(claim);
             }
             while winner.is_none() {
                 let no_task = || Code::InvalidRequest.with("a `race` needs a task");
                 let (key, seen) = runs.next().await.ok_or_else(no_task)?;
                 let seen = seen?;
                 if seen.record.latest.status() == Status::Completed || runs.is_empty() {
+                    claims.iter_mut().for_each(Claim::spend);
                     winner = Some(self.keep(&key, seen).await?);
                 }
             }
+            claims.iter_mut().for_each(Claim::spend);
             drop(runs);
             let client = &self.0.client;
             let mut losers = client.list(Listing::Children).await?;
-            losers.retain(|it| {
-                steps.contains(&it.record.step) && !it.record.collected_by(client.caller)
-            });
+            let keys = HashSet::<_>::from_iter(claims.iter().map(|it| &*it.key.text));
+            let is_member = |it: &Seen| {
+                it.record
+                    .step
+                    .as_deref()
+                    .and_then(key_in)
+                    .is_some_and(|it| keys.contains(it))
+            };
+            losers.retain(|it| is_member(it) && !it.record.collected_by(client.caller));
             let ended = client
                 .cancel(losers.iter().map(|it| it.record.id).collect())
                 .await?;
@@ -169,22 +187,24 @@ impl Children {
 
     /// Starts a child that the code can steer and cancel, and whose questions it is asked.
     pub async fn spawn(&self, mut task: Task) -> Result<Child> {
-        let (key, earlier) = self.claim(&mut task)?;
-        let report = self.recall(&key, &earlier).await?;
-        let id = match report.as_ref().map(|it| it.id).or(earlier.child) {
-            Some(id) => id,
-            None => self.0.call(self.0.client.spawn(task)).await?.record.id,
+        let mut claim = self.claim(&mut task)?;
+        let report = self.recall(&claim).await?;
+        let id = match (&report, claim.earlier.child) {
+            (Some(report), _) => report.id,
+            (None, Some(child)) => self.0.wait(self.take_up(child, task)).await?,
+            (None, None) => self.0.call(self.0.client.spawn(task)).await?.record.id,
         };
+        claim.spend();
         Ok(Child {
             children: self.clone(),
-            key,
+            key: claim.key.clone(),
             id,
             report: report.map(OnceLock::from).unwrap_or_default(),
         })
     }
 
-    fn claim(&self, task: &mut Task) -> Result<(Key, Earlier)> {
-        let (key, earlier) = match task.key.take() {
+    fn claim(&self, task: &mut Task) -> Result<Claim<'_>> {
+        let claim = match task.key.take() {
             Some(name) => self.0.claim("child", &name)?,
             None => {
                 let likeness = serde_json::json!([
@@ -197,12 +217,12 @@ impl Children {
                 self.0.claim_next("task", &likeness.to_string())?
             }
         };
-        task.step = Some(self.0.step_of(&key));
-        Ok((key, earlier))
+        task.step = Some(self.0.keys.lock().step_of(&claim.key));
+        Ok(claim)
     }
 
     /// The report that an earlier call of the function has recorded, if any.
-    async fn recall(&self, key: &Key, earlier: &Earlier) -> Result<Option<Report>> {
+    async fn recall(&self, Claim { key, earlier, .. }: &Claim<'_>) -> Result<Option<Report>> {
         match &earlier.state {
             Some(StepState::Done(json) | StepState::Failed(json)) => {
                 self.show(self.0.read(key, json)?).await.map(Some)
@@ -221,16 +241,33 @@ impl Children {
     }
 
     /// Waits for the end of the task's child, which an earlier call may have started.
-    async fn finish(&self, task: Task, earlier: Earlier) -> Result<Seen> {
+    async fn finish(&self, task: Task, earlier: Option<EarlierChild>) -> Result<Seen> {
         let how = SpawnJoin {
             awaited: Awaited::Code,
             again: false,
             patience: SOLE,
         };
-        match earlier.child {
-            Some(id) => self.join(id, SOLE).await,
+        match earlier {
+            Some(child) => self.join(self.take_up(child, task).await?, SOLE).await,
             None => self.0.client.spawn_and_wait(task, how).await,
         }
+    }
+
+    async fn take_up(
+        &self,
+        EarlierChild { id, needs_retry }: EarlierChild,
+        task: Task,
+    ) -> Result<SubagentId> {
+        if needs_retry {
+            // It may still be ending, and only one that is collected can be resumed.
+            let ended = self.join(id, Patience::default()).await?;
+            self.0
+                .client
+                .acknowledge(vec![ended.record.latest.run.clone()])
+                .await?;
+            self.0.client.resume(id, task.prompt).await?;
+        }
+        Ok(id)
     }
 
     async fn join(&self, id: SubagentId, patience: Patience) -> Result<Seen> {
@@ -253,9 +290,10 @@ impl Children {
             .is_some_and(|it| it.is_final());
         if self.0.is_durable() && !is_final && !seen.record.latest.withdrawn {
             let failure = info.failure.unwrap_or_default();
-            return Err(self
-                .0
-                .misfit(format!("its child {} was cut off: {failure}", info.id)));
+            return Err(self.0.misfit(format!(
+                "its child {} was cut off ({failure}), and has not been continued",
+                info.id
+            )));
         }
         let kept = KeptReport {
             record: seen.record,
@@ -269,11 +307,11 @@ impl Children {
             };
             self.0.record(
                 key,
-                state(
+                Some(state(
                     serde_json::to_string(&kept)
                         .expect("a record is JSON")
                         .into(),
-                ),
+                )),
             );
         }
         self.0.client.acknowledge(vec![info.run]).await?;
@@ -310,14 +348,24 @@ impl Child {
         .await
     }
 
-    /// Sends it a message, or answers its question. A function that is called again sends it again, unless
-    /// it does so within a [step](crate::AgentContext::step).
+    /// Sends it a message, or answers its question. After a crash, one that was sent already is not sent again.
     pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
-        let scope = &self.children.0;
-        scope
-            .call(scope.client.steer(self.id, message.into()))
-            .await
-            .map(drop)
+        let (scope, message) = (&self.children.0, message.into());
+        let mut claim = scope.claim_next("steer", &format!("{} {message}", self.id))?;
+        if claim.earlier.state.is_some() {
+            return Ok(());
+        }
+        // First, so that the steer's own commit takes this along.
+        scope.record(&claim.key, Some(StepState::Done("null".into())));
+        let key = claim.key.clone();
+        let sent = async {
+            scope
+                .client
+                .steer(self.id, message)
+                .await
+                .inspect_err(|_| scope.record(&key, None))
+        };
+        scope.call(sent).await.map(|_| claim.spend())
     }
 
     async fn report_after(&self, wait: impl Future<Output = Result<Seen>>) -> Result<Report> {

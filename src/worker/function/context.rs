@@ -15,7 +15,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::{
     children::Children,
-    scope::{Key, Scope, ending},
+    scope::{Claim, Scope, ending},
     steers::Steers,
     typed::AgentResult,
 };
@@ -84,25 +84,23 @@ impl AgentContext {
         work: impl Future<Output = AgentResult<T>>,
     ) -> Result<T> {
         let scope = &*self.children.0;
-        let (key, earlier) = scope.claim("step", name)?;
-        let state = match earlier
-            .state
-            .filter(|it| !is_repeatable || matches!(it, StepState::Done(_)))
-        {
+        let mut claim = scope.claim("step", name)?;
+        let (key, earlier) = (claim.key.clone(), claim.earlier.state.take());
+        let state = match earlier.filter(|it| !is_repeatable || matches!(it, StepState::Done(_))) {
             Some(state) => state,
             None => {
                 let _busy = self.own.busy.upgrade().ok_or_else(ending)?;
                 let number = self.own.next_step.fetch_add(1, Relaxed);
                 let mut step = RunningStep {
                     scope,
-                    key: &key,
+                    claim,
                     number,
                     is_repeatable,
                     state: None,
                 };
                 let begin = FunctionProgress::BeginStep {
                     number,
-                    key: key.0.clone(),
+                    key: key.text.clone(),
                     is_repeatable,
                 };
                 scope.proceed(Progress::Function(begin)).await?;
@@ -112,8 +110,13 @@ impl AgentContext {
                     .run_until_cancelled(work)
                     .await
                     .ok_or_else(ending)?;
-                let state = match value.and_then(|it| Ok(serde_json::to_string(&it)?)) {
-                    Ok(json) => StepState::Done(json.into()),
+                // A value that cannot be recorded has had its effect, so the step stays as begun.
+                let unfit =
+                    |error| scope.misfit(format!("the value of {key} is not JSON: {error}"));
+                let state = match value {
+                    Ok(value) => {
+                        StepState::Done(serde_json::to_string(&value).map_err(unfit)?.into())
+                    }
                     Err(error) => StepState::Failed(error.to_string().into()),
                 };
                 step.state.insert(state).clone()
@@ -136,10 +139,16 @@ impl AgentContext {
     /// [`Code::Unanswered`] if it is declined, and at once if nobody is there to answer.
     pub async fn ask(&self, question: impl AsRef<str>) -> Result<String> {
         let (scope, question) = (&self.children.0, question.as_ref());
-        let (Key(key), _) = scope.claim_next("question", question)?;
-        scope
-            .wait(scope.client.ask_for_text(key, question.into()))
-            .await
+        let mut claim = scope.claim_next("question", question)?;
+        let answer = scope
+            .wait(
+                scope
+                    .client
+                    .ask_for_text(claim.key.text.clone(), question.into()),
+            )
+            .await;
+        claim.spend();
+        answer
     }
 
     /// The steering messages that have come since it last read any. After a crash it gets all of them again.
@@ -172,7 +181,7 @@ impl AgentContext {
 /// Tells the session how far a step has got, however it ends.
 struct RunningStep<'a> {
     scope: &'a Scope,
-    key: &'a Key,
+    claim: Claim<'a>,
     number: u32,
     is_repeatable: bool,
     /// `None` until its work has begun.
@@ -186,12 +195,12 @@ impl Drop for RunningStep<'_> {
             .state
             .take()
             .filter(|_| !(self.is_repeatable && is_error));
-        if state.is_none() {
-            self.scope.release(self.key);
+        if state.is_some() {
+            self.claim.spend();
         }
         let is_news = state != Some(StepState::Started) && !(self.is_repeatable && is_error);
         let entry = is_news.then(|| Entry::Step {
-            key: self.key.0.clone(),
+            key: self.claim.key.text.clone(),
             state,
         });
         let number = self.number;

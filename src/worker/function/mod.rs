@@ -3,6 +3,7 @@
 mod body;
 mod children;
 mod context;
+mod keys;
 mod scope;
 mod steers;
 mod typed;

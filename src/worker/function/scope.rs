@@ -1,21 +1,23 @@
-//! One call of a function or a tool: the keys that it has used, and what earlier calls have left under them.
+//! One call of a function or a tool, and how its calls to the session end when it does.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
     pin::pin,
-    sync::Arc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
-use xxhash_rust::xxh3::xxh3_128;
 
+use super::keys::{Earlier, Key, Keys};
 use crate::{
     client::Client,
     protocol::{
-        Code, Entry, Error, Reason, Result, StepState, SubagentId,
-        session::{FunctionProgress, Listing, Progress},
+        Code, Entry, Error, Reason, Result, StepState,
+        session::{FunctionProgress, Progress},
         text,
     },
     worker::run::Run,
@@ -26,41 +28,31 @@ pub struct Scope {
     pub client: Client,
     /// The number of the call.
     number: u32,
-    /// Sets the keys of its children apart from those that another input has had. A tool's scope has none,
-    /// and records nothing, since a tool call is never run again.
-    prefix: Option<String>,
-    /// Cancelled when the call is over. Code can hand a clone of its context to a task that outlives it.
+    pub keys: Mutex<Keys>,
+    /// Cancelled as a function's future is dropped. It may have handed its context to a task that outlives it.
     pub over: CancellationToken,
-    keys: Mutex<Keys>,
-}
-
-#[derive(Default)]
-struct Keys {
-    /// Each goes as its key is used, so a value stays in memory only for as long as the function keeps it.
-    recorded: BTreeMap<Arc<str>, StepState>,
-    children: HashMap<Arc<str>, SubagentId>,
-    used: HashSet<u128>,
-    /// For each thing that was asked for without a key, how often it was so before.
-    alike: HashMap<u128, u32>,
     /// Set once a call has failed for a cause that can be mended.
-    setback: Option<Reason>,
+    setback: OnceLock<Reason>,
+    is_detached: AtomicBool,
 }
 
-/// What an earlier call of the function has left under a key.
-#[derive(Default)]
-pub struct Earlier {
-    pub state: Option<StepState>,
-    pub child: Option<SubagentId>,
+/// A key that is in use. Dropping this lets it be used again, unless it was [spent](Self::spend).
+pub struct Claim<'a> {
+    pub key: Key,
+    pub earlier: Earlier,
+    unspent: Option<&'a Scope>,
 }
 
-/// A key that is in use. It begins with its kind, so that a step and a child can have the same name.
-#[derive(Clone)]
-pub struct Key(pub Arc<str>);
+impl Claim<'_> {
+    pub fn spend(&mut self) {
+        self.unspent = None;
+    }
+}
 
-impl std::fmt::Display for Key {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (kind, name) = self.0.split_once(':').unwrap_or_default();
-        write!(f, "the {kind} {:?}", text::head(name, 80))
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.unspent
+            .inspect(|scope| scope.keys.lock().release(&self.key));
     }
 }
 
@@ -69,110 +61,57 @@ pub fn ending() -> Error {
 }
 
 impl Scope {
-    pub fn of_tool(run: Arc<Run>, number: u32) -> Self {
+    pub fn new(run: Arc<Run>, number: u32, keys: Keys) -> Self {
         Self {
             client: run.client(number),
-            over: run.cancel.child_token(),
             run,
             number,
-            prefix: None,
-            keys: Mutex::default(),
+            keys: keys.into(),
+            over: CancellationToken::new(),
+            setback: OnceLock::new(),
+            is_detached: AtomicBool::new(false),
         }
     }
 
-    /// For a function whose prompt is the message number `input` of its history.
-    pub async fn of_function(
-        run: Arc<Run>,
-        number: u32,
-        input: usize,
-        recorded: BTreeMap<Arc<str>, StepState>,
-    ) -> Result<Self> {
-        let (mut scope, prefix) = (Self::of_tool(run, number), format!("{input}/"));
-        let (mut children, mut done_with) = (HashMap::new(), Vec::new());
-        for child in scope.client.list(Listing::Children).await? {
-            match child
-                .record
-                .step
-                .as_ref()
-                .and_then(|it| it.strip_prefix(&prefix))
-            {
-                Some(key) if recorded.contains_key(key) => {
-                    done_with.push(child.record.latest.run.clone())
-                }
-                key => children.extend(key.map(|key| (key.into(), child.record.id))),
-            }
-        }
-        // A crash may have come between recording their reports and collecting them.
-        if !done_with.is_empty() {
-            scope.client.acknowledge(done_with).await?;
-        }
-        (scope.prefix, scope.keys) = (
-            Some(prefix),
-            Keys {
-                recorded,
-                children,
-                ..Keys::default()
-            }
-            .into(),
-        );
-        Ok(scope)
+    /// A tool call is never run again, so its scope records nothing.
+    pub fn is_durable(&self) -> bool {
+        self.run.setup.is_function()
     }
 
     /// Takes a key that the code has given.
-    pub fn claim(&self, kind: &str, name: &str) -> Result<(Key, Earlier)> {
-        let key = Key(format!("{kind}:{name}").into());
-        match self.try_claim(&key)? {
-            Some(earlier) => Ok((key, earlier)),
-            None => Err(self.misfit(format!("the key of {key} is used twice: give each its own"))),
-        }
+    pub fn claim(&self, kind: &str, name: &str) -> Result<Claim<'_>> {
+        self.take(Key::new(kind, name))
     }
 
-    /// Takes a key for something that has none. Alike ones are told apart by their order.
-    pub fn claim_next(&self, kind: &str, likeness: &str) -> Result<(Key, Earlier)> {
-        let hash = xxh3_128(format!("{kind}:{likeness}").as_bytes());
-        let count = *self
-            .keys
-            .lock()
-            .alike
-            .entry(hash)
-            .and_modify(|it| *it += 1)
-            .or_default();
-        self.claim(kind, &format!("{hash:x}#{count}"))
+    /// Takes a key for something that has none.
+    pub fn claim_next(&self, kind: &str, likeness: &str) -> Result<Claim<'_>> {
+        let key = self.keys.lock().next_for(kind, likeness);
+        self.take(key)
     }
 
-    fn try_claim(&self, Key(key): &Key) -> Result<Option<Earlier>> {
+    fn take(&self, key: Key) -> Result<Claim<'_>> {
         if self.over.is_cancelled() {
             return Err(ending());
         }
-        let keys = &mut *self.keys.lock();
-        let is_new = keys.used.insert(xxh3_128(key.as_bytes()));
-        Ok(is_new.then(|| Earlier {
-            state: keys.recorded.remove(key),
-            child: keys.children.remove(key),
-        }))
+        let earlier = self.keys.lock().claim(&key);
+        let earlier = earlier.ok_or_else(|| {
+            self.misfit(format!("the key of {key} is used twice: give each its own"))
+        })?;
+        // What an earlier call has left is given out only once.
+        Ok(Claim {
+            unspent: earlier.state.is_none().then_some(self),
+            key,
+            earlier,
+        })
     }
 
-    /// Lets a key be used again, since nothing has come of it.
-    pub fn release(&self, Key(key): &Key) {
-        self.keys.lock().used.remove(&xxh3_128(key.as_bytes()));
-    }
-
-    /// What the session is to know the child of `key` by.
-    pub fn step_of(&self, Key(key): &Key) -> Arc<str> {
-        match &self.prefix {
-            Some(prefix) => format!("{prefix}{key}").into(),
-            None => format!("{}-{}/{key}", self.run.id.run, self.number).into(),
+    pub fn record(&self, key: &Key, state: Option<StepState>) {
+        if self.is_durable() {
+            self.run.tell(Progress::Append(vec![Entry::Step {
+                key: key.text.clone(),
+                state,
+            }]));
         }
-    }
-
-    pub fn is_durable(&self) -> bool {
-        self.prefix.is_some()
-    }
-
-    pub fn record(&self, Key(key): &Key, state: StepState) {
-        let (key, state) = (key.clone(), Some(state));
-        self.run
-            .tell(Progress::Append(vec![Entry::Step { key, state }]));
     }
 
     pub fn read<T: DeserializeOwned>(&self, key: &Key, json: &str) -> Result<T> {
@@ -193,29 +132,39 @@ impl Scope {
         Code::InvalidRequest.with(message)
     }
 
-    /// If the function fails from now on, it can be continued, with its children and its questions.
+    /// If the function fails from now on, it can be continued. Passing the error on drops its other waits,
+    /// which must not cost it their children and questions.
     fn set_back(&self, reason: Reason) {
-        self.keys.lock().setback.get_or_insert(reason);
-        self.detach();
+        self.setback.get_or_init(|| reason);
+        self.set_detached(true);
     }
 
     pub fn setback(&self) -> Option<Reason> {
-        self.keys.lock().setback
+        self.setback.get().copied()
     }
 
-    pub fn detach(&self) {
-        if self.is_durable() {
-            self.run.tell(Progress::Function(FunctionProgress::Detach));
+    /// See [`FunctionProgress::Detach`].
+    pub fn set_detached(&self, is_detached: bool) {
+        if self.is_durable() && self.is_detached.swap(is_detached, Relaxed) != is_detached {
+            self.run
+                .tell(Progress::Function(FunctionProgress::Detach(is_detached)));
         }
     }
 
     /// Runs something that calls the session.
+    ///
+    /// Once the generation is ending, this returns only when its worker is gone. Code that got an error then
+    /// could take it for an answer, and go on to a result that would stand.
     pub async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         let call = pin!(self.over.run_until_cancelled(call));
         // A panic drops `call` too, which must not pass for the function's own choice.
         let _guard = DetachOnPanic(self);
-        let result = call.await.ok_or_else(ending).flatten();
-        if result.as_ref().is_err_and(|it| it.code == Code::Archive) {
+        let result = call.await.ok_or_else(ending)?;
+        let code = result.as_ref().err().map(|it| it.code);
+        if self.run.cancel.is_cancelled() || code == Some(Code::Closed) {
+            self.over.run_until_cancelled(self.run.tasks.lock()).await;
+            return Err(ending());
+        } else if code == Some(Code::Archive) {
             self.set_back(Reason::Archive);
         }
         result
@@ -224,17 +173,14 @@ impl Scope {
     /// The same for something that may wait without a slot. This returns once the code may work again.
     pub async fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         let result = self.call(call).await;
-        self.proceed(Progress::Proceed(self.number))
-            .await
-            .and(result)
+        self.proceed(Progress::Proceed(self.number)).await?;
+        result.inspect_err(|_| self.setback().into_iter().for_each(|it| self.set_back(it)))
     }
 
     /// Waits for the session's word that the code may take this step.
     pub async fn proceed(&self, progress: Progress) -> Result<()> {
-        self.call(async { self.run.port.ask(self.run.key(), progress).await })
-            .await?;
-        // Its end may have been decided while that word waited for a commit.
-        (!self.over.is_cancelled()).then_some(()).ok_or_else(ending)
+        self.call(async { self.run.port.ask(self.run.key(), progress).await.map(drop) })
+            .await
     }
 }
 
@@ -243,7 +189,7 @@ struct DetachOnPanic<'a>(&'a Scope);
 impl Drop for DetachOnPanic<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.0.detach();
+            self.0.set_detached(true);
         }
     }
 }

@@ -21,6 +21,7 @@ fn is<T: 'static, U: 'static>() -> bool {
 pub fn signature<I: DeserializeOwned + JsonSchema + 'static, O: 'static>() -> Signature {
     Signature {
         check: |prompt| input::<I>(prompt).map(drop),
+        is_same: |one, other| as_json::<I>(one) == as_json::<I>(other),
         returns: returns::<O>(),
     }
 }
@@ -44,14 +45,18 @@ pub fn describe_input<I: JsonSchema + 'static>() -> Option<String> {
     })
 }
 
-/// Reads a prompt, or says what is wrong with it.
-pub fn input<I: DeserializeOwned + JsonSchema + 'static>(prompt: &str) -> Result<I, String> {
-    let json = match serde_json::from_str(text::unfence(prompt)) {
+fn as_json<I: 'static>(prompt: &str) -> serde_json::Value {
+    match serde_json::from_str(text::unfence(prompt)) {
         _ if is::<I, ()>() => serde_json::Value::Null,
         Ok(json) if !is::<I, String>() => json,
         // Such as a path, or the name of a variant, which `Task::with_input` leaves without quotes.
         _ => prompt.into(),
-    };
+    }
+}
+
+/// Reads a prompt, or says what is wrong with it.
+pub fn input<I: DeserializeOwned + JsonSchema + 'static>(prompt: &str) -> Result<I, String> {
+    let json = as_json::<I>(prompt);
     let as_text = || serde_json::from_value(prompt.into()).ok();
     serde_path_to_error::deserialize(json).or_else(|error| {
         let (error, expected) = (error.to_string(), describe_input::<I>().unwrap_or_default());

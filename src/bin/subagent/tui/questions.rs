@@ -92,7 +92,7 @@ impl Questions {
                 );
             }
             ('r', Some(_)) => return form(Purpose::Refuse(asked.id), ""),
-            ('n', Some(_)) => Answer::Deny("it was not approved".into()),
+            ('n', Some(_)) => Answer::Deny("the user did not approve it".into()),
             ('n', None) => Answer::Deny("the user declined".into()),
             _ => return None,
         };

@@ -410,3 +410,20 @@ async fn a_steer_that_was_sent_answers_no_later_question() {
         .unwrap();
     assert_eq!(go(&session).await.value(), Ok("no".to_owned()));
 }
+
+#[tokio::test]
+async fn a_child_that_was_cancelled_after_a_crash_is_not_started_again() {
+    let rig = Rig::new();
+    let function = |cx: AgentContext| async move {
+        let report = cx.run(task([Step::hang()])).await?;
+        Ok(format!("{} {}", report.id, report.status))
+    };
+    let (_, session) = open(&rig, function).await;
+    let task = Task::new("f", "Go.").key("once");
+    session.spawn(task).await.unwrap();
+    rig.until_requests(1).await;
+    kill_session(&session).await;
+    let (_supervisor, session) = open(&rig, function).await;
+    sub(&session.user(), 2).cancel().await.unwrap();
+    assert_eq!(go(&session).await.output.unwrap(), "sub-2 cancelled");
+}

@@ -94,7 +94,7 @@ pub struct Generation {
     /// The main agent has steered it.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub followed: bool,
-    /// Nobody wants it continued.
+    /// Nobody wants it continued, or waits for its end.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub withdrawn: bool,
     /// What it may use besides the session's bounds: set if it is continued work, or can become so.
@@ -496,7 +496,8 @@ impl Record {
     }
 
     fn withdraw(&mut self, outcome: Option<&Outcome>) {
-        self.latest.withdrawn = true;
+        // A cancel leaves it as one of running work does: with a final end, which its parent has yet to hear of.
+        self.latest.withdrawn = outcome.is_none();
         if let Some(outcome) = outcome {
             self.latest.outcome = Some(outcome.clone());
             let number = self.latest.number;

@@ -140,7 +140,8 @@ impl Call {
                     .await?
                     .0,
             ),
-            8 => _ = timeout(patience, cx.run(first)).await,
+            // It is no function, since one that is given up and then retried rightly asks its questions again.
+            8 => _ = timeout(patience, cx.run(Task::new("any", first.prompt))).await,
             9 => _ = timeout(patience, cx.ask(format!("{key} {FLEETING}"))).await,
             10 => _ = timeout(patience, cx.next_steer()).await,
             _ => {

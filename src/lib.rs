@@ -36,7 +36,9 @@
 //! | Add a tool | [`tool_fn`], [`ToolContext`], [`tools`] |
 //! | Read agent files, skills and settings | [`config`] |
 //! | Give each tenant its own keys, grant and [`Limits`] | [`SessionBuilder`] |
-//! | Watch and stream | [`Session::subscribe`], [`Subagent::deltas`] |
+//! | Watch and stream | [`Subagent::stream`], [`Session::subscribe`] |
+//! | Attach images, or give a task a context or a history | [`Task`] |
+//! | Rewrite or refuse prompts and tool results | [`SupervisorBuilder::guardrail`] |
 //! | Allow, deny or ask | [`SupervisorBuilder::policy`], [`Session::approvals`] |
 //! | Answer questions and approvals, also days later | [`Session::questions`], [`SupervisorBuilder::attended`] |
 //! | Orchestrate agents from Rust, durably | [`SupervisorBuilder::agent_fn`], [`AgentContext`] |
@@ -62,15 +64,15 @@ pub mod tools;
 pub mod worker;
 
 pub use api::{Joined, Offer, Session, SessionBuilder, Subagent, Supervisor, SupervisorBuilder};
-pub use client::{Approval, Approvals, Delta, Missed, Subscription};
-pub use environment::{Action, Verdict};
+pub use client::{Approval, Approvals, Delta, Missed, Subscription, Update, Updates};
+pub use environment::{Action, Passage, PassageKind, Verdict};
 pub use protocol::{
     Activity, Agent, Answer, BUILT_IN_TOOLS, Bound, Code, CompletionNotify, Content, ContentPart,
     Error, Event, EventKind, Hint, Info, Inspection, Limits, Media, Message, Notice, NoticeKind,
     OnChildFailure, Opaque, Outcome, Part, Party, Past, Phase, Place, ProposedCall, Question,
-    QuestionId, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Saved, SessionId,
-    Setup, Snapshot, Source, Start, Status, Steering, Strategy, SubagentId, Task, Thinking,
-    Timestamp, ToolCall, ToolDefinition, ToolResult, Usage, Wait, WaitFor, Worktree,
+    QuestionId, READ_ONLY_TOOLS, Reason, Report, RestartPolicy, Result, RunId, Sampling, Saved,
+    SessionId, Setup, Snapshot, Source, Start, Status, Steering, Strategy, SubagentId, Task,
+    Thinking, Timestamp, ToolCall, ToolDefinition, ToolResult, Usage, Wait, WaitFor, Worktree,
 };
 #[doc(inline)]
 pub use store::{Archive, ArchivedSession, Pruned, Retention, SessionEntry};
@@ -89,8 +91,10 @@ pub use worker::{
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/mcp-tools.md")]
 #[doc = include_str!("../docs/models.md")]
+#[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/questions.md")]
 #[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/tasks.md")]
 #[doc = include_str!("../docs/testkit.md")]
 #[doc = include_str!("../docs/tools.md")]
 struct Manual;

@@ -17,7 +17,6 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::task::AbortOnDropHandle;
-use tracing::Span;
 
 use super::{
     archivist::{ArchivistMessage, StoreAccess},
@@ -34,7 +33,7 @@ use crate::{
         ports::ToSession,
         session::{CallId, Directive, Effect, GRACE, Input, Launch, Machine, Reply},
     },
-    worker::{Body, ModelLoop, Run},
+    worker::{Body, ModelLoop, Run, telemetry},
 };
 
 /// The host's own workers and functions, by the names of their agents.
@@ -50,7 +49,6 @@ pub struct Loaded {
     pub access: Arc<StoreAccess>,
     /// The settings files, if the limits come from those.
     pub definitions: Option<watch::Receiver<Arc<Definitions>>>,
-    pub span: Span,
 }
 
 /// The supervisor's two services.
@@ -78,7 +76,7 @@ pub struct SessionState {
     definitions: Option<(watch::Receiver<Arc<Definitions>>, AbortOnDropHandle<()>)>,
     /// Its part in the supervisor's gauge of claimed slots.
     slots_claimed: usize,
-    span: Span,
+    _metrics: telemetry::OpenSession,
     access: Arc<StoreAccess>,
 }
 
@@ -86,6 +84,7 @@ struct ActiveSubagent {
     spec: Subagent,
     /// The latest of its actors that has reported. What a dead one is sent, the next is told again.
     actor: Option<ActorRef<SubagentMessage>>,
+    telemetry: telemetry::ActiveGeneration,
 }
 
 #[cfg_attr(feature = "async-trait", ractor::async_trait)]
@@ -128,7 +127,7 @@ impl Actor for Session {
             children: Children::default(),
             bodies: loaded.bodies,
             slots_claimed: 0,
-            span: loaded.span,
+            _metrics: telemetry::OpenSession::begin(),
             access: loaded.access,
         };
         state.step(Input::Tick).await?;
@@ -266,7 +265,7 @@ impl SessionState {
             Effect::Retire(id, outcome) => {
                 self.port.live_views.remove(&id);
                 let mut retired = self.subagents.remove(&id)?;
-                tracing::info!(parent: &retired.spec.run.span, status = %outcome.status, failure = outcome.failure, "ended");
+                retired.telemetry.end(&retired.spec.run.span, &outcome);
                 let actor = retired.actor.take();
                 drop(retired);
                 actor?.stop(None);
@@ -323,16 +322,23 @@ impl SessionState {
         let works_for = launch
             .works_for
             .and_then(|id| Some(self.subagents.get(&id)?.spec.run.clone()));
-        let run = Arc::new(Run::new(launch, self.port.clone(), works_for, &self.span));
+        let run = Arc::new(Run::new(launch, self.port.clone(), works_for));
         let id = run.id.subagent;
         self.port.live_views.insert(id, run.live_view.clone());
+        let telemetry = telemetry::ActiveGeneration::begin(run.setup.agent.clone());
         let spec = Subagent {
             run,
             body,
             is_retired: Arc::default(),
         };
-        self.subagents
-            .insert(id, ActiveSubagent { spec, actor: None });
+        self.subagents.insert(
+            id,
+            ActiveSubagent {
+                spec,
+                actor: None,
+                telemetry,
+            },
+        );
         self.start_under_parent(id)
     }
 

@@ -2,7 +2,6 @@
 //! tears all of its work down. It holds no facts, so a restart loses none.
 
 use std::{
-    mem::take,
     panic::AssertUnwindSafe,
     sync::{
         Arc,
@@ -80,6 +79,7 @@ impl ChildSpec for Subagent {
 impl Subagent {
     fn report_crash(&self, cause: String) {
         tracing::warn!(parent: &self.run.span, cause, "a subagent crashed");
+        worker::telemetry::crashed(&self.run.setup.agent);
         self.run.tell(Progress::Crashed(cause));
     }
 
@@ -186,7 +186,7 @@ async fn stop(run: Arc<Run>, deadline: Instant) {
         .directories
         .get()
         .map(|it| it.cwd.to_string_lossy().into_owned().into());
-    let draft = take(&mut run.live_view.draft.lock().text);
+    let draft = run.live_view.take_text();
     run.tell(Progress::Stopped(StopReport {
         is_late,
         draft,

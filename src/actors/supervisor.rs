@@ -19,7 +19,6 @@ use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
 };
-use tracing::Span;
 
 use super::{
     archivist::{Archivist, ArchivistMessage, StoreAccess},
@@ -31,7 +30,7 @@ use crate::{
     client::SessionPort,
     environment::{Environment, Options, Shared},
     protocol::{
-        Error, Result, SessionId,
+        Code, Error, Result, SessionId,
         ports::{ToSession, local_message},
         session::{Input, Machine},
     },
@@ -61,6 +60,8 @@ pub struct SupervisorStatus {
 pub enum SupervisorMessage {
     /// Opens a session, or gives the one that is open. One that is closing is waited for.
     Open(SessionId, Box<OpenRequest>),
+    /// Asks for the sessions that are open.
+    List(oneshot::Sender<Vec<Arc<OpenSession>>>),
     /// Begins to close a session. The reply is dropped once it is gone.
     Close(SessionId, oneshot::Sender<()>),
     /// Closes every session, with a duration after its turns in progress or that long, and then stops.
@@ -77,7 +78,8 @@ local_message!(SupervisorMessage);
 pub struct OpenRequest {
     pub options: Options,
     pub bodies: Bodies,
-    pub span: Span,
+    /// It is not to be made if the store lacks it.
+    pub must_exist: bool,
     pub reply: oneshot::Sender<Result<Arc<OpenSession>>>,
 }
 
@@ -168,6 +170,15 @@ impl Actor for Supervisor {
     ) -> Result<(), ActorProcessingErr> {
         match message {
             SupervisorMessage::Open(id, request) => self.open(state, id, *request),
+            SupervisorMessage::List(reply) => {
+                let _ = reply.send(
+                    state
+                        .registry
+                        .values()
+                        .filter_map(Registered::owner)
+                        .collect(),
+                );
+            }
             SupervisorMessage::Close(id, reply) => {
                 if let Some(session) = state.registry.get_mut(&id) {
                     session.closers.push(reply);
@@ -249,14 +260,9 @@ impl Supervisor {
         let Some(session) = state.registry.get_mut(&id) else {
             return self.begin_loading(state, id, request);
         };
-        match &session.stage {
-            Stage::Open(port, owner)
-                if !port.is_closing()
-                    && let Some(owner) = owner.upgrade() =>
-            {
-                let _ = request.reply.send(Ok(owner));
-            }
-            _ => session.openers.push(request),
+        match session.owner() {
+            Some(owner) => _ = request.reply.send(Ok(owner)),
+            None => session.openers.push(request),
         }
     }
 
@@ -415,6 +421,14 @@ impl SupervisorState {
 }
 
 impl Registered {
+    /// Its owner, if it is open and has not begun to close.
+    fn owner(&self) -> Option<Arc<OpenSession>> {
+        match &self.stage {
+            Stage::Open(port, owner) if !port.is_closing() => owner.upgrade(),
+            _ => None,
+        }
+    }
+
     fn begin_open(&mut self, port: Arc<SessionPort>, status: Arc<SupervisorStatus>) {
         let released = self.released.clone();
         let owner = Arc::new(OpenSession {
@@ -445,10 +459,10 @@ fn load(
     access: Arc<StoreAccess>,
     request: &OpenRequest,
 ) -> impl Future<Output = Result<Option<Box<Loaded>>>> + use<> {
-    let (options, bodies, span) = (
+    let (options, bodies, must_exist) = (
         request.options.clone(),
         request.bodies.clone(),
-        request.span.clone(),
+        request.must_exist,
     );
     async move {
         let (id, store, disk) = (
@@ -459,6 +473,13 @@ fn load(
         let env = disk
             .run(move || Environment::new(id, shared, store, options))
             .await??;
+        if must_exist {
+            let missing = |error: Error| match error.code {
+                Code::NotFound => Code::NotFound.with(format!("there is no session {}", env.id)),
+                _ => error,
+            };
+            env.store.facts(&env.id, u64::MAX).await.map_err(missing)?;
+        }
         let (reply, opened) = oneshot::channel();
         let _ = archivist.cast(ArchivistMessage::Open(access.clone(), reply));
         let Ok(stored) = opened.await else {
@@ -481,7 +502,6 @@ fn load(
             bodies,
             access,
             definitions,
-            span,
         })))
     }
 }

@@ -14,14 +14,14 @@ use super::{
 use crate::{
     actors::Bodies,
     config::Config,
-    environment::{Action, Options, Signature, Verdict},
+    environment::{Action, Options, Passage, Signature, Verdict},
     models::{Model, Models},
     protocol::{
-        Agent, Bound, Code, Limits, Party, Place, RestartPolicy, Result, SessionId, Thinking,
-        strings,
+        Agent, Bound, Code, Content, Limits, Party, Place, RestartPolicy, Result, SessionId,
+        Thinking, strings,
     },
     store::{Retention, Store},
-    tools::{Tool, ToolSource},
+    tools::{Tool, ToolError, ToolSource},
     worker::{
         Body, Worker,
         function::{self, AgentContext, AgentResult, Function},
@@ -52,6 +52,7 @@ pub struct SessionBuilder {
     bodies: Bodies,
     has_own_models: bool,
     wait_for_lock: Duration,
+    must_exist: bool,
 }
 
 impl Supervisor {
@@ -70,7 +71,15 @@ impl Supervisor {
             bodies: self.root.bodies.clone(),
             has_own_models: false,
             wait_for_lock: Duration::ZERO,
+            must_exist: false,
         }
+    }
+
+    /// The sessions that are open here, by id. As any handle does, these keep them open.
+    pub async fn sessions(&self) -> Vec<Session> {
+        let open = self.root.sessions().await.into_iter();
+        let handles = open.map(|open| Handle::new(open, Party::Model));
+        handles.map(|handle| Session { handle }).collect()
     }
 
     /// Opens a session with a new id when awaited.
@@ -98,6 +107,17 @@ macro_rules! options {
         /// Sets all the models, in place of any so far.
         pub fn models(mut self, models: Models) -> Self {
             (self.options.models, self.has_own_models) = (models, true);
+            self
+        }
+
+        /// Has `alias` stand for `model` wherever a task or an agent names it.
+        ///
+        /// With the `provider/id` of a model that was retired as the alias, the subagents that had it go on with
+        /// `model` when they are resumed or continued.
+        pub fn model_alias(mut self, alias: impl Into<String>, model: impl Into<String>) -> Self {
+            self.options
+                .model_aliases
+                .insert(alias.into(), model.into());
             self
         }
 
@@ -151,6 +171,12 @@ macro_rules! options {
         pub fn agent(mut self, agent: Agent) -> Self {
             self.options.bodies.remove(&agent.name);
             self.options.agents.insert(agent.name.clone(), agent.into());
+            self
+        }
+
+        /// Leaves out `scout`, `worker` and `lead`, so that only your own agents can be listed and spawned.
+        pub fn without_built_in_agents(mut self) -> Self {
+            self.options.lacks_built_in_agents = true;
             self
         }
 
@@ -252,6 +278,26 @@ macro_rules! options {
             self
         }
 
+        /// Has `hook` rewrite or refuse every prompt, steering message, answer and tool result, at every depth,
+        /// before it is stored or sent.
+        ///
+        /// It runs after the hooks so far, a supervisor's included. If it fails, panics or takes more than 30
+        /// seconds, nothing of the passage gets through: its call fails as [`Code::Denied`], and a tool's result
+        /// becomes an error.
+        ///
+        /// ```
+        /// let builder = subagent::Supervisor::builder().guardrail(|passage| async move {
+        ///     Ok(passage.content.map_text(|text| text.replace("4242 4242 4242 4242", "[card]")))
+        /// });
+        /// ```
+        pub fn guardrail<F>(mut self, hook: impl Fn(Passage) -> F + Send + Sync + 'static) -> Self
+        where
+            F: Future<Output = Result<Content, ToolError>> + Send + 'static,
+        {
+            (self.options.guardrails).push(Arc::new(move |passage| Box::pin(hook(passage))));
+            self
+        }
+
         /// Lets work that is [continued](crate::Session::continue_interrupted) take these from the
         /// session as it is now. Otherwise it has at most what it had before it was cut off.
         pub fn lift(mut self, bounds: impl IntoIterator<Item = Bound>) -> Self {
@@ -319,6 +365,12 @@ impl SupervisorBuilder {
 impl SessionBuilder {
     options!();
 
+    /// Fails as [`Code::NotFound`] if the session is neither open nor in the archive, and makes none.
+    pub fn existing(mut self) -> Self {
+        self.must_exist = true;
+        self
+    }
+
     /// Waits this long for another process to close the session, before failing as
     /// [`Code::Locked`]. By default it does not wait.
     pub fn wait_for_lock(mut self, patience: Duration) -> Self {
@@ -337,7 +389,12 @@ impl IntoFuture for SessionBuilder {
             loop {
                 match self
                     .root
-                    .open(id.clone(), self.options.clone(), self.bodies.clone())
+                    .open(
+                        id.clone(),
+                        self.options.clone(),
+                        self.bodies.clone(),
+                        self.must_exist,
+                    )
                     .await
                 {
                     // A thread that blocks on the lock could not be cancelled.

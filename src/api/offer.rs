@@ -53,7 +53,9 @@ impl Offer {
     /// session's agents, within 8 KB. Keep the result for a conversation, so that its cached prefix
     /// holds when an agent file changes.
     pub async fn definitions(&self) -> Vec<ToolDefinition> {
-        let mut definitions = Vec::from_iter(self.tools.iter().map(|tool| tool.definition()));
+        let has_scout = !self.handle.client.port.env.options.lacks_built_in_agents;
+        let mut definitions =
+            Vec::from_iter(self.tools.iter().map(|it| it.definition_with(has_scout)));
         if let Some(first) = (self.tools.iter()).position(|tool| *tool != Delegation::PiSubagent) {
             let agents = catalogue::describe(&self.handle.client.agents().await);
             definitions[first].description += &format!("\n\n{agents}");

@@ -3,11 +3,12 @@
 use std::{
     path::PathBuf,
     sync::{Arc, atomic::Ordering::SeqCst},
+    thread::available_parallelism,
     time::Duration,
 };
 
 use ractor::{Actor, ActorCell, ActorRef};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::{
     actors::{Bodies, OpenRequest, OpenSession, Supervisor, SupervisorMessage, SupervisorStatus},
@@ -75,6 +76,7 @@ impl Root {
             models: options.models.clone(),
             cooldowns: Default::default(),
             output_types: Default::default(),
+            decoders: Semaphore::new(available_parallelism().map_or(1, Into::into)),
             clock: Clock::start(),
             seed: root.seed.unwrap_or_else(|| fastrand::u64(..)),
             slots_claimed: Default::default(),
@@ -104,19 +106,23 @@ impl Root {
         id: SessionId,
         options: Options,
         bodies: Bodies,
+        must_exist: bool,
     ) -> Result<Arc<OpenSession>> {
-        // A session outlives whatever the caller is doing, so it is no part of that.
-        let span = tracing::info_span!(parent: None, "session", gen_ai.conversation.id = %id);
-        span.follows_from(tracing::Span::current());
         let (reply, opened) = oneshot::channel();
         let request = OpenRequest {
             options,
             bodies,
-            span,
+            must_exist,
             reply,
         };
         let _ = self.actor.cast(SupervisorMessage::Open(id, request.into()));
         opened.await.map_err(closed)?
+    }
+
+    pub async fn sessions(&self) -> Vec<Arc<OpenSession>> {
+        let (reply, listed) = oneshot::channel();
+        let _ = self.actor.cast(SupervisorMessage::List(reply));
+        listed.await.unwrap_or_default()
     }
 
     pub async fn close(&self, id: SessionId) {

@@ -13,7 +13,7 @@ use super::{
     subagent::Subagent,
 };
 use crate::{
-    client::{Approvals, Begun, Delta, Subscription},
+    client::{Approvals, Begun, Delta, Subscription, Updates},
     protocol::{
         Agent, Answer, Awaited, Event, Info, Notice, Party, Question, QuestionId, Report, Result,
         SessionId, Snapshot, SubagentId, Task, Usage, WaitFor,
@@ -238,9 +238,15 @@ impl Session {
         self.handle.client.subscribe().await
     }
 
-    /// The text of every model in the session as it streams in, from now on.
+    /// The text of every model in the session as it streams in, from now on. See also [`stream`](Self::stream).
     pub fn deltas(&self) -> Subscription<Delta> {
-        self.handle.client.port.deltas.subscribe()
+        self.handle.client.port.audience.deltas.subscribe()
+    }
+
+    /// [`Subagent::stream`] for the whole session, until that closes. Without `after` it begins now, with the
+    /// text so far of each reply that is streaming in.
+    pub async fn stream(&self, after: Option<u64>) -> Result<Updates> {
+        self.handle.client.stream(None, after).await
     }
 
     /// The questions and approvals that are open, oldest first, at any depth. Those of work that was cut

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use super::handle::Handle;
 use crate::{
-    client::{Delta, Feed, Subscription},
-    protocol::{Code, Info, Inspection, Report, Result, SubagentId, WaitFor},
+    client::{Delta, Feed, Subscription, Updates},
+    protocol::{
+        Code, Content, Info, Inspection, Media, Message, Report, Result, SubagentId, Task, WaitFor,
+    },
 };
 
 /// One subagent, through all its generations. Dropping the handle does not stop it.
@@ -57,9 +59,19 @@ impl Subagent {
     ///
     /// While it has a [question](Info::question), the message is the answer to that.
     pub async fn steer(&self, message: impl Into<String>) -> Result<()> {
+        self.steer_with(message, []).await
+    }
+
+    /// [`steer`](Self::steer), with images and PDFs. An answer cannot have any.
+    pub async fn steer_with(
+        &self,
+        message: impl Into<String>,
+        attachments: impl IntoIterator<Item = Media>,
+    ) -> Result<()> {
+        let message = Content::compose(attachments.into_iter().collect(), message.into().into());
         self.handle
             .client
-            .steer(self.on_record()?, message.into())
+            .steer(self.on_record()?, message)
             .await
             .map(drop)
     }
@@ -77,11 +89,26 @@ impl Subagent {
     /// Starts another generation on the same history. Whoever began the last one must have
     /// joined or cancelled it.
     pub async fn resume(&self, prompt: impl Into<String>) -> Result<()> {
+        self.resume_with(Task::follow_up(prompt)).await
+    }
+
+    /// [`resume`](Self::resume), with the options of a [follow-up](Task::follow_up): attachments, or from now on
+    /// another model, thinking level, context, schema, limit, instructions or request fields.
+    pub async fn resume_with(&self, task: Task) -> Result<()> {
         self.handle
             .client
-            .resume(self.on_record()?, prompt.into())
+            .resume(self.on_record()?, task)
             .await
             .map(drop)
+    }
+
+    /// Its conversation so far, over all its generations, in the form that [`Task::history`] takes.
+    ///
+    /// It is what its model is sent, so it has the runtime's notes, and a summary in place of compacted turns.
+    /// [`Message::typed`] tells a user's own words from those.
+    pub async fn transcript(&self) -> Result<Vec<Message>> {
+        let messages = self.handle.client.transcript(self.on_record()?).await?;
+        Ok(messages.into_iter().map(Arc::unwrap_or_clone).collect())
     }
 
     /// Takes it and its subtree out of the session, once it has ended, and gives their ids.
@@ -119,19 +146,49 @@ impl Subagent {
         Ok(Some(output).filter(|output| !output.is_empty()))
     }
 
-    /// Its model's text as it streams in, from now until its current generation ends.
+    /// The events, text and reasoning of it and all that works for it, until its current generation has ended.
+    ///
+    /// It begins after the event whose `seq` is `after`, or else with the generation's prompt. So a reader that
+    /// comes late or comes back misses nothing, also after a restart, and gets each reply from its start.
+    ///
+    /// ```
+    /// use subagent::Update;
+    ///
+    /// # async fn example(subagent: subagent::Subagent, mut last_seq: Option<u64>) -> subagent::Result<()> {
+    /// let (mut updates, mut reply) = (subagent.stream(last_seq).await?, String::new());
+    /// while let Some(update) = updates.recv().await {
+    ///     match update {
+    ///         Update::Text(delta) if delta.subagent_id == subagent.id() => {
+    ///             if delta.reset {
+    ///                 reply.clear();
+    ///             }
+    ///             reply += &delta.text;
+    ///         }
+    ///         Update::Event(event) => last_seq = Some(event.seq),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn stream(&self, after: Option<u64>) -> Result<Updates> {
+        self.handle
+            .client
+            .stream(Some(self.on_record()?), after)
+            .await
+    }
+
+    /// Its model's text as it streams in, from the start of the current reply until its generation ends.
     pub async fn deltas(&self) -> Result<Subscription<Delta>> {
         let client = &self.handle.client;
         // It listens before it looks, so that no text is missed while the look waits for a commit.
         let live_view = self.on_record().ok().and_then(|id| client.live_view(id));
-        let deltas =
-            live_view.map_or_else(|| Feed::default().subscribe(), |it| it.deltas.subscribe());
+        let deltas = live_view.map_or_else(|| Feed::default().subscribe(), |it| it.subscribe());
         self.info().await.map(|_| deltas)
     }
 
     /// The text of the reply that is streaming in, if one is. This asks no actor.
     pub fn streaming(&self) -> Option<String> {
-        let live_view = self.handle.client.live_view(self.on_record().ok()?)?;
-        Some(live_view.draft.lock().text.clone()).filter(|text| !text.is_empty())
+        self.handle.client.live_view(self.on_record().ok()?)?.text()
     }
 }

@@ -51,7 +51,7 @@ impl From<Reply> for Begun {
 
 impl Client {
     /// Plans within `ceiling`, or else within the caller's own.
-    fn planner<'a>(
+    pub(super) fn planner<'a>(
         &'a self,
         definitions: &'a Definitions,
         ceiling: Option<&'a Arc<Bounds>>,
@@ -68,7 +68,7 @@ impl Client {
         }
     }
 
-    async fn definitions(&self) -> Arc<Definitions> {
+    pub(super) async fn definitions(&self) -> Arc<Definitions> {
         self.port.env.options.config.current().await
     }
 
@@ -126,6 +126,11 @@ impl Client {
             join,
         });
         drop(task.prompt);
+        let _caller = spawn
+            .work
+            .as_ref()
+            .map(|it| self.port.note_caller(it.run))
+            .ok();
         self.call(Command::Spawn(spawn)).await
     }
 
@@ -138,10 +143,11 @@ impl Client {
             agent = Some(self.planner(&definitions, None).agent(task)?);
         }
         // Boxed, so that the rare fork does not enlarge every spawn.
-        let point = match task.fork || agent.is_some_and(|agent| agent.fork) {
-            true => Box::pin(self.fork_point()).await?,
-            false => None,
-        };
+        let point =
+            match task.fork || task.history.is_empty() && agent.is_some_and(|agent| agent.fork) {
+                true => Box::pin(self.fork_point()).await?,
+                false => None,
+            };
         let Some((fork, parent)) = point else {
             return match task.fork {
                 true => Err(Code::InvalidRequest
@@ -149,6 +155,9 @@ impl Client {
                 false => self.plan_first(Origin::Named, None, task).await,
             };
         };
+        if !task.history.is_empty() {
+            return Err(Code::InvalidRequest.with("a fork cannot have a history of its own"));
+        }
         let origin = if fork::is_like(task, &parent) {
             Origin::Like(&parent)
         } else {
@@ -164,9 +173,13 @@ impl Client {
         &self,
         origin: Origin<'_>,
         ceiling: Option<&Arc<Bounds>>,
-        task: &Task,
+        task: &mut Task,
     ) -> Result<Plan> {
-        check_prompt("prompt", &task.prompt)?;
+        let like = match origin {
+            Origin::Like(parent) => Some(parent),
+            _ => None,
+        };
+        self.admit_prompt(like, task).await?;
         let plan = |definitions: Arc<Definitions>| {
             let planner = self.planner(&definitions, ceiling);
             let anew = |(setup, system)| (setup, Some(system), Vec::new());
@@ -182,6 +195,7 @@ impl Client {
                 setup,
                 ceiling: planner.ceiling.cloned(),
                 prompt: Some(task.prompt.as_str().into()),
+                attachments: task.attachments.clone(),
                 system,
                 notes,
                 past: None,
@@ -189,7 +203,7 @@ impl Client {
             })
         };
         let env = &self.port.env;
-        let work = match plan(self.definitions().await) {
+        let mut work = match plan(self.definitions().await) {
             // The file may be so new that the watcher has not spoken yet.
             Err(Error {
                 code: Code::UnknownAgent | Code::UnknownSkill,
@@ -197,6 +211,11 @@ impl Client {
             }) => plan(env.options.config.reload().await),
             planned => planned,
         }?;
+        if !task.history.is_empty() {
+            let imported =
+                self.admit_history((&*work.setup).into(), std::mem::take(&mut task.history));
+            work.fork = Some(Box::pin(imported).await?);
+        }
         if let Some(cwd) = task.cwd.clone() {
             let own = self
                 .tool_caller
@@ -213,10 +232,13 @@ impl Client {
         Ok(reply_of!(self.call(Command::Precedents(which)).await?, Reply::Precedents(all) => all))
     }
 
-    pub async fn resume(&self, id: SubagentId, prompt: String) -> Result<Seen> {
+    pub async fn resume(&self, id: SubagentId, mut task: Task) -> Result<Seen> {
         let last = self.precedents(Precedents::OfResume(id)).await?.remove(0);
-        check_prompt("prompt", &prompt)?;
-        let work = self.plan_next(last, Some(prompt.into())).await?;
+        let setup = &last.record.setup;
+        task.check_follow_up(&setup.agent)?;
+        self.admit_prompt(Some(setup), &mut task).await?;
+        let work = self.plan_next(last, Some(task)).await?;
+        let _caller = self.port.note_caller(work.run);
         Ok(reply_of!(self.call(Command::Resume(id, work.into())).await?, Reply::One(seen) => seen))
     }
 
@@ -230,6 +252,7 @@ impl Client {
         });
         self.continue_keyed(keyed.as_ref()).await?;
         let work = self.plan_main(task).await;
+        let _caller = work.as_ref().map(|it| self.port.note_caller(it.run)).ok();
         self.call(Command::Prompt(keyed, work.into()))
             .await
             .map(Begun::from)
@@ -243,17 +266,26 @@ impl Client {
             task.agent = setup.map_or("main", |setup| &setup.agent).into();
         }
         if let Some(setup) = setup.filter(|setup| *setup.agent == task.agent) {
-            let is_there = self.port.env.options.models.resolve(&setup.model).is_ok();
+            let is_there = self.port.env.options.models.resolve(&setup.model).is_ok()
+                || self
+                    .planner(&*self.definitions().await, None)
+                    .alias(&setup.model)
+                    .is_some();
             task.model = task.model.or(is_there.then(|| setup.model.to_string()));
             task.thinking = task.thinking.or(setup.thinking);
         }
-        let origin = if task.agent == "main" {
+        let origin = if task.agent == "main" && task.definition.is_none() {
             Origin::BuiltInMain
         } else {
             Origin::Named
         };
         let ceiling = ceiling.transpose()?.flatten();
-        let mut work = self.plan_first(origin, ceiling.as_ref(), &task).await?;
+        if last.is_some() && !task.history.is_empty() {
+            let why =
+                "the main agent has a conversation, so a history needs a new session or a subagent";
+            return Err(Code::InvalidRequest.with(why));
+        }
+        let mut work = self.plan_first(origin, ceiling.as_ref(), &mut task).await?;
         if work.setup.is_function() {
             let message = format!(
                 "{} is a function, and so cannot be the main agent: spawn it",
@@ -301,9 +333,17 @@ impl Client {
 
     /// Gives each new generation of the work that was cut off, or why it could not start.
     pub async fn continue_work(&self, which: Precedents) -> Result<Vec<Result<Seen>>> {
-        let mut works = Vec::new();
+        let (mut works, mut callers) = (Vec::new(), Vec::new());
         for last in self.precedents(which).await? {
-            works.push((last.record.id, self.plan_next(last, None).await));
+            let (id, is_payer) = (last.record.id, last.record.latest.payer == last.record.id);
+            let work = self.plan_next(last, None).await;
+            // The spans of the others lie under their parents'.
+            callers.extend(
+                work.iter()
+                    .filter(|_| is_payer)
+                    .map(|it| self.port.note_caller(it.run)),
+            );
+            works.push((id, work));
         }
         if works.is_empty() {
             return Ok(Vec::new());
@@ -311,33 +351,37 @@ impl Client {
         Ok(reply_of!(self.call(Command::Continue(works)).await?, Reply::Each(begun) => begun))
     }
 
-    /// Plans a follow-up, or without a prompt the continuation of work that was cut off.
+    /// Plans a follow-up, or without a task the continuation of work that was cut off.
     async fn plan_next(
         &self,
         Precedent { record, ceiling }: Precedent,
-        prompt: Option<Arc<str>>,
+        task: Option<Task>,
     ) -> Result<Plan> {
         let ceiling = ceiling?;
         record.require_history()?;
         let (options, mut last) = (&self.port.env.options, Setup::clone(&record.setup));
         let follows_default = last.has_default_model || record.id == SubagentId::MAIN;
-        if prompt.is_none() && follows_default && options.lifted.contains(&Bound::Model) {
+        if task.is_none() && follows_default && options.lifted.contains(&Bound::Model) {
             last.model = options.models.default_model()?.info().name.clone();
         }
         let definitions = self.definitions().await;
         let planner = self.planner(&definitions, ceiling.as_ref());
-        let setup = planner.next(&last)?;
-        prompt
-            .as_ref()
-            .map(|it| planner.check_input(&setup, it))
-            .transpose()?;
+        let (setup, mut notes) = match &task {
+            Some(task) => planner.amend(last, task)?,
+            None => (planner.next(&last)?, Vec::new()),
+        };
+        let (prompt, attachments) = task
+            .map(|it| (Arc::<str>::from(it.prompt), it.attachments))
+            .unzip();
         let transcript = self.read_history(&record).await?;
         let input = planner.signature(&setup).zip(prompt.as_ref());
         let is_same_input = input
             .is_some_and(|(signature, prompt)| (signature.is_same)(prompt, transcript.prompt()));
+        notes.extend(self.changed_agents(&setup, &transcript).await);
         Ok(Plan {
             run: Uuid::now_v7(),
-            notes: self.changed_agents(&setup, &transcript).await,
+            notes,
+            attachments: attachments.unwrap_or_default(),
             setup,
             ceiling: planner.ceiling.cloned(),
             prompt,

@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     protocol::{
-        Answer, Bounds, Caller, Code, Event, Info, Inspection, Notice, Party, Question, QuestionId,
-        Result, Setup, Snapshot, SubagentId, Usage,
+        Answer, Bounds, Caller, Code, Content, Event, Info, Inspection, Notice, Party, Question,
+        QuestionId, Result, Setup, Snapshot, SubagentId, Usage,
         ports::ToSession,
         session::{Ask, Command, Input, Listing, Reply, Seen},
         text,
@@ -92,8 +92,9 @@ impl Client {
         seen.iter().map(|seen| self.info(seen)).collect()
     }
 
-    pub async fn steer(&self, id: SubagentId, message: String) -> Result<Seen> {
-        Ok(reply_of!(self.call(Command::Steer(id, message)).await?, Reply::One(seen) => seen))
+    pub async fn steer(&self, id: SubagentId, message: Content) -> Result<Seen> {
+        let (media, text) = Box::pin(self.admit_steer(id, message)).await?.split();
+        Ok(reply_of!(self.call(Command::Steer(id, text, media)).await?, Reply::One(seen) => seen))
     }
 
     pub async fn look(&self, id: SubagentId) -> Result<Seen> {
@@ -123,9 +124,8 @@ impl Client {
         if let Some(live) = self.live_view(id).filter(|_| !record.latest.has_ended()) {
             let last_activity_at = &mut inspection.info.activity.last_activity_at;
             *last_activity_at = live.heard_at.load(Relaxed).max(*last_activity_at);
-            let draft = &live.draft.lock().text;
-            if !draft.is_empty() {
-                inspection.latest_text = Some(text::tail(draft, 2048).into());
+            if let Some(draft) = live.text() {
+                inspection.latest_text = Some(text::tail(&draft, 2048).into());
             }
             if let Some(directories) = live.directories.get() {
                 inspection.cwd.clone_from(&directories.cwd);
@@ -181,6 +181,7 @@ impl Client {
     }
 
     pub async fn answer(&self, id: QuestionId, answer: Answer) -> Result<()> {
+        let answer = self.admit_answer(id, answer).await?;
         self.call(Command::Answer(id, answer)).await.map(drop)
     }
 

@@ -12,6 +12,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use crate::protocol::SubagentId;
+
 /// How far a subscriber may fall behind. Memory is taken only as it does.
 const CAPACITY: usize = 1 << 16;
 
@@ -32,6 +34,8 @@ struct Subscriber<T> {
     items: mpsc::Sender<Option<T>>,
     /// The size of the gap whose mark is in the queue.
     missed: Arc<AtomicU64>,
+    /// The top of the subtree that it is interested in.
+    top: SubagentId,
 }
 
 impl<T> Default for Feed<T> {
@@ -45,12 +49,18 @@ impl<T> Default for Feed<T> {
 
 impl<T: Clone> Feed<T> {
     pub fn subscribe(&self) -> Subscription<T> {
+        self.subscribe_to(SubagentId::MAIN)
+    }
+
+    /// A subscription that [`send_to`](Self::send_to) knows by `top`.
+    pub fn subscribe_to(&self, top: SubagentId) -> Subscription<T> {
         let ((sender, items), missed) = (mpsc::channel(CAPACITY), Arc::<AtomicU64>::default());
         if let Some(subscribers) = &mut *self.subscribers.lock() {
             subscribers.retain(|subscriber| !subscriber.items.is_closed());
             subscribers.push(Subscriber {
                 items: sender,
                 missed: missed.clone(),
+                top,
             });
             self.wanted.store(true, Relaxed);
         }
@@ -58,15 +68,21 @@ impl<T: Clone> Feed<T> {
             items,
             missed,
             known: None,
+            first: None,
         }
     }
 
     pub fn send(&self, item: impl FnOnce() -> T) {
+        self.send_to(|_| true, item);
+    }
+
+    /// Sends only to those whose subtree it `concerns`, so that no other is woken for it.
+    pub fn send_to(&self, concerns: impl Fn(SubagentId) -> bool, item: impl FnOnce() -> T) {
         if self.wanted.load(Relaxed)
             && let Some(subscribers) = &mut *self.subscribers.lock()
         {
             let item = item();
-            subscribers.retain_mut(|subscriber| subscriber.offer(&item));
+            subscribers.retain_mut(|it| !concerns(it.top) || it.offer(&item));
             self.wanted.store(!subscribers.is_empty(), Relaxed);
         }
     }
@@ -103,6 +119,8 @@ pub struct Subscription<T> {
     missed: Arc<AtomicU64>,
     /// The items up to this number are skipped, since the subscriber began from a state that holds them.
     known: Option<(u64, Numbering<T>)>,
+    /// What comes before the items that are sent.
+    first: Option<Box<T>>,
 }
 
 type Numbering<T> = fn(&T) -> u64;
@@ -115,6 +133,16 @@ impl<T> Subscription<T> {
         }
     }
 
+    pub(crate) fn beginning_with(self, first: Option<T>) -> Self {
+        let first = first.map(Box::new);
+        Self { first, ..self }
+    }
+
+    /// Has it end after the items that wait.
+    pub(crate) fn close(&mut self) {
+        self.items.close();
+    }
+
     /// The next item, or `None` at the end. Dropping the future loses nothing.
     pub async fn recv(&mut self) -> Option<Result<T, Missed>> {
         futures::StreamExt::next(self).await
@@ -125,6 +153,9 @@ impl<T> futures::Stream for Subscription<T> {
     type Item = Result<T, Missed>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Some(first) = self.first.take() {
+            return Poll::Ready(Some(Ok(*first)));
+        }
         let item = loop {
             match (ready!(self.items.poll_recv(cx)), self.known) {
                 (Some(Some(item)), Some((known, number_of))) if number_of(&item) <= known => {}

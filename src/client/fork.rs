@@ -1,11 +1,11 @@
-//! Getting the conversation that a fork begins with.
+//! Getting a conversation as it is now, for a fork to begin with or for the host.
 
 use std::sync::Arc;
 
 use super::calls::{Client, reply_of};
 use crate::{
     protocol::{
-        Code, History, OWN_AGENT, Result, Setup, Task, Transcript,
+        Code, History, Message, OWN_AGENT, Result, Setup, SubagentId, Task, Transcript,
         session::{Command, Fork, Reply},
     },
     store,
@@ -35,6 +35,24 @@ impl Client {
         )))
     }
 
+    /// The messages of `id`, without a last reply whose calls are still at work.
+    pub async fn transcript(&self, id: SubagentId) -> Result<Vec<Arc<Message>>> {
+        let has_ended = self.look(id).await?.record.latest.has_ended();
+        let mut transcript = self.conversation(id).await?;
+        match has_ended {
+            true => transcript.close(),
+            false => transcript.apply(transcript.fork()),
+        }
+        Ok(transcript.messages().to_vec())
+    }
+
+    pub(super) async fn conversation(&self, id: SubagentId) -> Result<Transcript> {
+        let point =
+            reply_of!(self.call(Command::Conversation(id)).await?, Reply::ForkPoint(it) => it);
+        let gone = || Code::NotResumable.with(format!("the history of {id} is gone"));
+        store::read_history(&*self.port.env.store, &point.ok_or_else(gone)?.0).await
+    }
+
     /// Forks from one point share one copy of its messages.
     async fn read_for_fork(&self, history: &History) -> Result<Arc<Transcript>> {
         let mut last = self.port.last_forked.lock().await;
@@ -57,5 +75,5 @@ impl Client {
 
 /// Whether a fork's task is for the agent of its `parent`.
 pub fn is_like(task: &Task, parent: &Setup) -> bool {
-    ["", OWN_AGENT, &*parent.agent].contains(&&*task.agent)
+    task.definition.is_none() && ["", OWN_AGENT, &*parent.agent].contains(&&*task.agent)
 }

@@ -3,6 +3,7 @@
 //! A client does the slow parts of a call, such as planning and reading from the store, before or
 //! after the one [command](crate::protocol::session::Command) in which the session decides.
 
+mod admission;
 mod approvals;
 mod begin;
 mod calls;
@@ -13,12 +14,14 @@ mod live;
 mod open_approvals;
 mod output;
 mod port;
+mod updates;
 
 pub use approvals::{Approval, Approvals};
 pub(crate) use begin::Begun;
 pub(crate) use calls::{Client, ToolCaller};
 pub(crate) use feed::Feed;
 pub use feed::{Missed, Subscription};
-pub use live::Delta;
-pub(crate) use live::LiveView;
+pub(crate) use live::{Channel, LiveView};
+pub use live::{Delta, Update};
 pub(crate) use port::SessionPort;
+pub use updates::Updates;

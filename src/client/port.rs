@@ -1,6 +1,7 @@
 //! Sending to a session's actor, and hearing from it.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -9,12 +10,15 @@ use std::{
 };
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use ractor::{ActorRef, ActorStatus};
 use tokio::sync::{Semaphore, oneshot, watch};
+use tracing::Span;
+use uuid::Uuid;
 
 use super::{
     feed::Feed,
-    live::{Delta, LiveView},
+    live::{Audience, LiveView, Update},
     open_approvals::OpenApprovals,
 };
 use crate::{
@@ -36,7 +40,9 @@ const MAX_CALLS: usize = 1024;
 pub struct SessionPort {
     pub env: Environment,
     pub events: Feed<Arc<Event>>,
-    pub deltas: Feed<Delta>,
+    pub audience: Audience,
+    /// The span of the call that asks for each run, while that call lasts.
+    callers: Mutex<HashMap<Uuid, Span>>,
     pub live_views: DashMap<SubagentId, Arc<LiveView>>,
     /// Set as the session closes in good order, to whether its last changes were committed.
     pub last_commit: OnceLock<Result<()>>,
@@ -76,6 +82,14 @@ impl Drop for Ticket<'_> {
     }
 }
 
+pub(super) struct NotedCaller<'a>(&'a SessionPort, Uuid);
+
+impl Drop for NotedCaller<'_> {
+    fn drop(&mut self) {
+        self.0.take_caller(self.1);
+    }
+}
+
 impl SessionPort {
     pub fn new(
         actor: ActorRef<ToSession>,
@@ -85,7 +99,8 @@ impl SessionPort {
         Self {
             env,
             events: Feed::default(),
-            deltas: Feed::default(),
+            audience: Audience::default(),
+            callers: Mutex::default(),
             live_views: DashMap::with_shard_amount(4),
             last_commit: OnceLock::new(),
             last_forked: Default::default(),
@@ -190,6 +205,20 @@ impl SessionPort {
             self.approvals.send_modify(change);
         }
         self.events.send(|| fact.event().into());
+        self.audience
+            .updates
+            .send(|| Update::Event(fact.event().into()));
+    }
+
+    /// Has the span of `run` lie under the current one, if it starts before the guard is dropped.
+    pub(super) fn note_caller(&self, run: Uuid) -> Option<NotedCaller<'_>> {
+        let span = Some(Span::current()).filter(|it| !it.is_disabled())?;
+        self.callers.lock().insert(run, span);
+        Some(NotedCaller(self, run))
+    }
+
+    pub fn take_caller(&self, run: Uuid) -> Option<Span> {
+        self.callers.lock().remove(&run)
     }
 
     /// The session's actor is gone, so nothing more will come from it.
@@ -198,7 +227,8 @@ impl SessionPort {
         self.approvals
             .send_modify(|all| (all.open, all.holder) = Default::default());
         self.events.close();
-        self.deltas.close();
+        self.audience.deltas.close();
+        self.audience.updates.close();
         self.live_views.clear();
     }
 

@@ -77,6 +77,18 @@ fn parse(
         agent.prompt = document.body.trim().into();
     }
     agent.model = word(Key::Model)?;
+    agent.locks_model = match word(Key::LockModel)?.map(|it| fold(&it)).as_deref() {
+        None | Some("false" | "no") => false,
+        Some("true" | "yes") => true,
+        Some(_) => return Err("`lockModel` must be `true` or `false`".into()),
+    };
+    if let Some(field) = document.get(Key::Sampling)? {
+        agent.sampling = field.yaml::<Option<_>>()?.unwrap_or_default();
+        agent
+            .sampling
+            .check()
+            .map_err(|error| format!("`samplingParams`: {error}"))?;
+    }
     agent.thinking = word(Key::Thinking)?.and_then(|level| {
         let level = level.parse::<Thinking>();
         level

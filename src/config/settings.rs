@@ -16,7 +16,7 @@ use crate::protocol::{Code, Limits, Result};
 
 const ALIASES: &str = "modelAliases";
 const SECTIONS: [&str; 2] = ["runtime", "display"];
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 16] = [
     "runtime.maxConcurrentSubagents",
     "runtime.maxConversations",
     "runtime.maxTasksPerCall",
@@ -26,6 +26,8 @@ const KEYS: [&str; 14] = [
     "runtime.maxRequests",
     "runtime.maxTokens",
     "runtime.maxCostUsd",
+    "runtime.maxSessionTokens",
+    "runtime.maxSessionCostUsd",
     "runtime.completionNotify",
     "runtime.stallTimeoutMs",
     ALIASES,
@@ -242,7 +244,7 @@ fn put(object: &mut Object, key: &str, text: &str) -> Result<(), String> {
     };
     match text {
         "" => object.remove(name),
-        "none" if matches!(key, "runtime.maxTokens" | "runtime.maxCostUsd") => {
+        "none" if key.ends_with("Tokens") || key.ends_with("CostUsd") => {
             object.insert(name.into(), Value::Null)
         }
         _ => object.insert(name.into(), text.parse().unwrap_or_else(|_| text.into())),

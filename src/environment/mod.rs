@@ -3,6 +3,7 @@
 
 mod clock;
 mod directories;
+mod guardrail;
 mod options;
 mod plan;
 mod policy;
@@ -11,6 +12,7 @@ mod toolbox;
 
 pub(crate) use clock::Clock;
 pub(crate) use directories::Directories;
+pub use guardrail::{Passage, PassageKind};
 pub(crate) use options::{Options, Signature};
 pub(crate) use plan::{Parent, Planner};
 pub(crate) use policy::judge;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{policy::Policy, toolbox::Toolbox};
+use super::{guardrail::Guardrail, policy::Policy, toolbox::Toolbox};
 use crate::{
     config::Config,
     models::Models,
@@ -14,11 +14,14 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct Options {
     pub models: Models,
+    /// They go before those of the settings.
+    pub model_aliases: BTreeMap<String, String>,
     pub thinking: Option<Thinking>,
     pub toolbox: Toolbox,
     pub agents: BTreeMap<String, Arc<Agent>>,
     /// The agents whose body is the host's own, each with its signature if that is a function.
     pub bodies: BTreeMap<String, Option<Signature>>,
+    pub lacks_built_in_agents: bool,
     pub is_attended: bool,
     pub config: Config,
     /// Without these, those of the settings in `config` apply.
@@ -27,6 +30,7 @@ pub struct Options {
     pub allowed_paths: Vec<PathBuf>,
     pub values: Values,
     pub policies: Vec<Policy>,
+    pub guardrails: Vec<Guardrail>,
     pub lifted: Vec<Bound>,
     /// How long a key outlives its record, unless that is the default.
     pub key_lifetime: Option<Duration>,

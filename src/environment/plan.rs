@@ -7,8 +7,8 @@ use crate::{
     config::{self, Definitions},
     models::Model,
     protocol::{
-        Agent, Bounds, Code, DELEGATION_TOOLS, OWN_AGENT, Result, Setup, Strategy, Task, catalogue,
-        notes, text,
+        Agent, Bounds, Code, DELEGATION_TOOLS, OWN_AGENT, Result, Setup, Source, Strategy, Task,
+        catalogue, check_prompt, notes, text,
     },
 };
 
@@ -31,11 +31,12 @@ pub struct Parent<'a> {
 impl Planner<'_> {
     /// The agents that the parent may spawn. The host's override those from files.
     pub fn agents(&self) -> Vec<Arc<Agent>> {
-        let all = self
+        let defined = self
             .definitions
             .agents
             .iter()
-            .chain(&self.env.options.agents);
+            .filter(|(_, it)| self.is_offered(it));
+        let all = defined.chain(&self.env.options.agents);
         let usable: BTreeMap<_, _> = all.filter(|(name, _)| self.may_spawn(name)).collect();
         usable.into_values().cloned().collect()
     }
@@ -51,6 +52,10 @@ impl Planner<'_> {
         };
         let delegates = DELEGATION_TOOLS.iter().any(|tool| setup.has_tool(tool));
         delegates.then(|| catalogue::describe(&below.agents()))
+    }
+
+    fn is_offered(&self, agent: &Agent) -> bool {
+        agent.source != Source::Builtin || !self.env.options.lacks_built_in_agents
     }
 
     fn may_spawn(&self, name: &str) -> bool {
@@ -73,7 +78,8 @@ impl Planner<'_> {
         } else {
             defined().cloned()
         };
-        agent.filter(|_| self.may_spawn(name))
+        let known = || agent.filter(|it| self.is_offered(it) && self.may_spawn(name));
+        task.definition.clone().or_else(known)
     }
 
     pub fn agent(&self, task: &Task) -> Result<Arc<Agent>> {
@@ -96,7 +102,7 @@ impl Planner<'_> {
     /// The setup of a first generation, and its system prompt.
     pub fn first(&self, agent: &Agent, task: &Task) -> Result<(Arc<Setup>, Arc<str>)> {
         let strategy = check_task(task, agent.strategy)?;
-        if self.is_from_code(agent) {
+        if self.is_from_code(agent) || task.definition.is_some() {
             self.check_names(agent)?;
         }
         let (named, parent) = (
@@ -129,7 +135,10 @@ impl Planner<'_> {
             model: model.map(|it| it.info().name.clone()).unwrap_or_default(),
             has_own_worker,
             function: body.and_then(|it| Some(it.as_ref()?.returns)),
+            locks_model: agent.locks_model,
             thinking: task.thinking.or(agent.thinking).or(inherited),
+            sampling: task.sampling.over(&agent.sampling),
+            context: self.context(task, None)?,
             disallowed_tools: agent.disallowed_tools.clone(),
             cwd: task.cwd.clone(),
             skills: task.skills.as_ref().unwrap_or(&agent.skills).clone(),
@@ -157,17 +166,16 @@ impl Planner<'_> {
             .toolbox
             .cut(&agent.tools, self.grant(), &mut setup);
         self.remember_output_type(task);
-        self.check_input(&setup, &task.prompt)?;
+        self.check_input(&setup, task)?;
         let system = if setup.is_function() {
             Arc::default()
         } else {
-            self.system(agent, &setup)?
+            self.system(agent, &setup, task)?
         };
         Ok((self.check(setup)?, system))
     }
 
-    /// The setup of a fork with the agent of `parent`, and its notes. It keeps the parent's system prompt
-    /// whatever the files say by now, so the notes tell of any skills and schema that its task adds.
+    /// The setup of a fork with the agent of `parent`, and its notes.
     pub fn like(&self, parent: &Setup, task: &Task) -> Result<(Arc<Setup>, Vec<String>)> {
         let mut setup = parent.clone();
         if !self.may_spawn(&parent.agent) {
@@ -195,31 +203,49 @@ impl Planner<'_> {
         };
         setup.needs_main_agent =
             self.parent.is_some_and(|it| it.is_main_agent) && parent.has_own_folder();
-        setup.strategy = check_task(task, parent.strategy)?;
-        (setup.timeout_ms, setup.max_turns) = (task.timeout_ms, task.max_turns);
-        setup.thinking = task.thinking.or(parent.thinking);
-        if let Some(model) = self.named_model(&Agent::new("", ""), task)? {
+        (setup.timeout_ms, setup.max_turns) = (None, None);
+        self.amend(setup, task)
+    }
+
+    /// `setup` with what `task` changes, for a conversation that has begun. Its system prompt stays, so the
+    /// notes tell of any instructions, skills and schema that the task adds.
+    pub fn amend(&self, mut setup: Setup, task: &Task) -> Result<(Arc<Setup>, Vec<String>)> {
+        setup.strategy = check_task(task, setup.strategy)?;
+        setup.timeout_ms = task.timeout_ms.or(setup.timeout_ms);
+        setup.max_turns = task.max_turns.or(setup.max_turns);
+        setup.thinking = task.thinking.or(setup.thinking);
+        setup.sampling = task.sampling.over(&setup.sampling);
+        setup.context = self.context(task, Some(&setup))?;
+        if let Some(model) = self.model_of_task(task, &setup.agent, setup.locks_model)? {
             (setup.model, setup.has_default_model) = (model.info().name.clone(), false);
         }
-        let mut notes = Vec::new();
-        for name in task
-            .skills
-            .iter()
-            .flatten()
-            .filter(|name| !parent.skills.contains(name))
-        {
-            notes.push(self.skill(name)?);
-            setup.skills.push(name.clone());
+        let mut notes = Vec::from_iter(task.instructions.as_deref().map(notes::instructions));
+        for name in task.skills.iter().flatten() {
+            if !setup.skills.contains(name) {
+                notes.push(self.skill(name)?);
+                setup.skills.push(name.clone());
+            }
         }
         if let Some(schema) = &task.output {
-            (setup.output, setup.output_type) = (
-                Some(schema.clone()),
-                task.output_type.map(|it| it.name.into()),
-            );
+            setup.has_late_output |= setup.output.replace(schema.clone()).as_ref() != Some(schema);
+            setup.output_type = task.output_type.map(|it| it.name.into());
             notes.push(notes::output_rule(schema));
             self.remember_output_type(task);
         }
-        Ok((self.next(&setup)?, notes))
+        let setup = self.next(&setup)?;
+        self.check_input(&setup, task)?;
+        Ok((setup, notes))
+    }
+
+    /// The context of `task`, or else that of the parent that gives it. A host's task for a conversation that
+    /// has begun keeps the context of the `last` setup.
+    pub fn context(
+        &self,
+        task: &Task,
+        last: Option<&Setup>,
+    ) -> Result<Option<Arc<serde_json::Value>>> {
+        let inherited = || self.parent.map(|it| it.setup).or(last)?.context.clone();
+        Ok(task.context.clone().transpose()?.or_else(inherited))
     }
 
     /// That of the function of `setup`, if it has one.
@@ -232,11 +258,18 @@ impl Planner<'_> {
             .filter(|_| setup.is_function())?
     }
 
-    /// Refuses a prompt that the function of `setup` could not take.
-    pub fn check_input(&self, setup: &Setup, prompt: &str) -> Result<()> {
+    /// Refuses a task that the function of `setup` could not take.
+    fn check_input(&self, setup: &Setup, task: &Task) -> Result<()> {
+        let is_only_text =
+            task.attachments.is_empty() && task.history.is_empty() && task.instructions.is_none();
         let checked = self
             .signature(setup)
-            .map_or(Ok(()), |it| (it.check)(prompt));
+            .map_or(Ok(()), |it| match is_only_text {
+                true => (it.check)(&task.prompt),
+                false => Err(
+                    "is all that a function takes: no attachment, history or instructions".into(),
+                ),
+            });
         checked.map_err(|why| {
             Code::InvalidRequest.with(format!("the prompt for {} {why}", setup.agent))
         })
@@ -276,7 +309,12 @@ impl Planner<'_> {
             return Err(Code::InvalidRequest.with(message));
         }
         let exists = |name: &&String| {
-            options.agents.contains_key(*name) || self.definitions.agents.contains_key(*name)
+            let is_defined = self
+                .definitions
+                .agents
+                .get(*name)
+                .is_some_and(|it| self.is_offered(it));
+            is_defined || options.agents.contains_key(*name)
         };
         match agent.agents.iter().flatten().find(|name| !exists(name)) {
             Some(name) => Err(Code::UnknownAgent.with(format!(
@@ -307,6 +345,9 @@ impl Planner<'_> {
         setup.function = body
             .filter(|_| last.has_own_worker)
             .and_then(|it| Some(it.as_ref()?.returns));
+        if let Some(successor) = self.alias(&last.model) {
+            setup.model = options.models.resolve(successor)?.info().name.clone();
+        }
         let wanted = last.tools.iter().chain(&last.withheld_tools);
         options.toolbox.cut(wanted, self.grant(), &mut setup);
         self.check(setup)
@@ -318,36 +359,72 @@ impl Planner<'_> {
         let model = (!setup.model.is_empty())
             .then(|| options.models.resolve(&setup.model))
             .transpose()?;
+        setup.sampling.check()?;
         if let Some(Err(error)) = setup.output.as_ref().map(jsonschema::validator_for) {
             return Err(Code::InvalidRequest.with(format!("the output schema is invalid: {error}")));
         }
         let limits = options.limits.unwrap_or(self.definitions.settings.runtime);
         let limits = limits.within(self.ceiling.map_or(&limits, |it| &it.limits), &[]);
-        if limits.max_cost_usd.is_some() && model.is_some_and(|it| it.info().price.is_none()) {
+        let session_limit = limits.max_session_cost_usd.and(Some("maxSessionCostUsd"));
+        if let Some(limit) = limits
+            .max_cost_usd
+            .and(Some("maxCostUsd"))
+            .or(session_limit)
+            && model.is_some_and(|it| it.info().price.is_none())
+        {
             return Err(Code::InvalidRequest.with(format!(
-                "runtime.maxCostUsd is set, but the price of {} is unknown: give it a `cost`, or limit tokens",
+                "runtime.{limit} is set, but the price of {} is unknown: give it a `cost`, or limit tokens",
                 setup.model
             )));
         }
         Ok(setup.into())
     }
 
+    /// The model that `name` stands for, if that is an alias.
+    pub fn alias(&self, name: &str) -> Option<&str> {
+        let in_settings = || self.definitions.settings.model_aliases.get(name);
+        Some(
+            self.env
+                .options
+                .model_aliases
+                .get(name)
+                .or_else(in_settings)?,
+        )
+    }
+
+    /// The model of this name or alias. `inherit` is none.
+    fn model(&self, name: &str) -> Result<Option<Arc<dyn Model>>> {
+        let name = self.alias(name.trim()).unwrap_or(name.trim());
+        (name != "inherit")
+            .then(|| self.env.options.models.resolve(name))
+            .transpose()
+    }
+
+    fn model_of_task(
+        &self,
+        task: &Task,
+        agent: &str,
+        is_locked: bool,
+    ) -> Result<Option<Arc<dyn Model>>> {
+        match &task.model {
+            Some(_) if is_locked && task.is_from_model => Err(Code::InvalidRequest
+                .with(format!("the model of {agent} is fixed: leave `model` out"))),
+            name => name.as_ref().map_or(Ok(None), |name| self.model(name)),
+        }
+    }
+
     fn named_model(&self, agent: &Agent, task: &Task) -> Result<Option<Arc<dyn Model>>> {
-        let models = &self.env.options.models;
-        let asked = task
-            .model
-            .as_deref()
-            .or(agent.model.as_deref())
-            .unwrap_or("inherit")
-            .trim();
-        let alias = self.definitions.settings.model_aliases.get(asked);
-        let name = alias.map_or(asked, String::as_str);
         // A file's plain word may be another program's alias; any other is a mistake to correct.
-        let is_foreign = || {
-            task.model.is_none() && !self.is_from_code(agent) && alias.is_none() && is_alias(name)
+        let is_foreign = |name: &str| {
+            let is_from_file = task.definition.is_none() && !self.is_from_code(agent);
+            let is_known =
+                || self.alias(name).is_some() || !self.env.options.models.with_id(name).is_empty();
+            is_from_file && is_alias(name) && !is_known()
         };
-        let is_named = name != "inherit" && !(is_foreign() && models.with_id(name).is_empty());
-        is_named.then(|| models.resolve(name)).transpose()
+        match agent.model.as_deref().filter(|_| task.model.is_none()) {
+            Some(name) if !is_foreign(name.trim()) => self.model(name),
+            _ => self.model_of_task(task, &agent.name, agent.locks_model),
+        }
     }
 
     fn skill(&self, name: &str) -> Result<String> {
@@ -362,12 +439,13 @@ impl Planner<'_> {
     }
 
     /// Nothing in it belongs to one run, so that siblings and follow-ups share a cached prefix.
-    fn system(&self, agent: &Agent, setup: &Setup) -> Result<Arc<str>> {
+    fn system(&self, agent: &Agent, setup: &Setup, task: &Task) -> Result<Arc<str>> {
         let mut sections = vec![agent.prompt.clone(), self.definitions.context.clone()];
         for name in &setup.skills {
             sections.push(self.skill(name)?);
         }
         sections.extend(setup.output.as_ref().map(notes::output_rule));
+        sections.extend(task.instructions.clone());
         sections.extend(self.catalogue(setup));
         sections.retain(|section| !section.trim().is_empty());
         Ok(sections.join("\n\n").into())
@@ -386,6 +464,13 @@ fn check_task(task: &Task, mut strategy: Strategy) -> Result<Strategy> {
     } else if task.cwd.as_ref().is_some_and(|cwd| cwd.to_str().is_none()) {
         Err(Code::InvalidRequest.with("a task's directory must be UTF-8"))
     } else {
+        let instructions = task
+            .instructions
+            .as_deref()
+            .filter(|it| !it.trim().is_empty());
+        instructions
+            .map(|it| check_prompt("text of the instructions", it))
+            .transpose()?;
         Ok(strategy)
     }
 }

@@ -4,7 +4,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 
-use crate::protocol::Place;
+use crate::protocol::{Place, text::panic_message};
 
 /// How long the hook may take. Waiting for a person is what [`Verdict::Ask`] is for.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -35,7 +35,8 @@ pub enum Action {
 pub enum Verdict {
     /// Go ahead.
     Allow,
-    /// No, for this reason. A tool call gets it as its result; a request fails its generation.
+    /// No, for this reason. A tool call gets it as its result; a request fails its generation as
+    /// [`Reason::Denied`](crate::Reason::Denied).
     Deny(String),
     /// Have the call wait for an approval, with this [`Question`](crate::Question). It is denied if the action is a
     /// request, or the session is not [attended](crate::SupervisorBuilder::attended) and nobody holds its
@@ -61,13 +62,24 @@ pub(crate) async fn judge(policies: &[Policy], place: &Place, action: Action) ->
 
 /// A hook that panics or takes too long denies.
 async fn ask(policy: &Policy, place: &Place, action: Action) -> Verdict {
-    let verdict = AssertUnwindSafe(async { policy(place.clone(), action).await }).catch_unwind();
-    match tokio::time::timeout(PATIENCE, verdict).await {
-        Ok(Ok(verdict)) => verdict,
-        Ok(Err(panic)) => Verdict::Deny(format!(
-            "the policy hook panicked: {}",
-            crate::protocol::text::panic_message(&*panic)
-        )),
-        Err(_) => Verdict::Deny(format!("the policy hook gave no verdict in {PATIENCE:?}")),
+    let verdict = patiently(async { policy(place.clone(), action).await }).await;
+    verdict.unwrap_or_else(|fault| {
+        Verdict::Deny(match fault {
+            Fault::Panic(message) => format!("the policy hook panicked: {message}"),
+            Fault::Slow(limit) => format!("the policy hook gave no verdict in {limit:?}"),
+        })
+    })
+}
+
+/// Why a hook of the host's gave no answer.
+pub(super) enum Fault {
+    Panic(String),
+    Slow(Duration),
+}
+
+pub(super) async fn patiently<T>(hook: impl Future<Output = T>) -> Result<T, Fault> {
+    match tokio::time::timeout(PATIENCE, AssertUnwindSafe(hook).catch_unwind()).await {
+        Ok(answer) => answer.map_err(|panic| Fault::Panic(panic_message(&*panic).into())),
+        Err(_) => Err(Fault::Slow(PATIENCE)),
     }
 }

@@ -8,15 +8,20 @@ use std::{
 
 use dashmap::DashMap;
 
-use super::{clock::Clock, directories::Directories, options::Options};
+use super::{
+    clock::Clock,
+    directories::Directories,
+    guardrail::{Passage, guard},
+    options::Options,
+};
 use crate::{
     models::{Cooldowns, Models},
     protocol::{
-        BUILT_IN_TOOLS, Bounds, Code, Folders, Limits, OutputType, Result, SessionId, millis,
-        names_tool, session::Settings,
+        BUILT_IN_TOOLS, Bounds, Code, Content, Folders, Limits, OutputType, Result, SessionId,
+        millis, names_tool, session::Settings,
     },
     store::{Disk, Store},
-    tools::{SecretSource, Values},
+    tools::{SecretSource, Values, media},
 };
 
 const DEFAULT_KEY_LIFETIME: Duration = Duration::from_secs(24 * 60 * 60);
@@ -31,6 +36,8 @@ pub struct Shared {
     pub cooldowns: Cooldowns,
     /// The Rust types that tasks have asked for, by name, so that follow-ups are held to them too.
     pub output_types: DashMap<&'static str, OutputType>,
+    /// Bounds how many files are decoded at once, since each may take hundreds of megabytes.
+    pub decoders: tokio::sync::Semaphore,
     pub clock: Clock,
     /// For jitter.
     pub seed: u64,
@@ -96,6 +103,23 @@ impl Environment {
             secrets: Arc::new(move || models.iter().flat_map(Models::secrets).collect()),
             options,
         })
+    }
+
+    /// What of `passage` may enter a history: what the guardrails make of it, with any files checked and scaled.
+    pub async fn admit(&self, passage: Passage) -> Result<Content> {
+        let guarded = guard(&self.options.guardrails, passage).await;
+        let content = guarded.map_err(|why| Code::Denied.with(why))?;
+        if content.media().next().is_none() {
+            return Ok(content);
+        }
+        let _turn = self.shared.decoders.acquire().await;
+        let fitted = self.shared.disk.run(move || media::fit(&content)).await?;
+        fitted.map_err(|why| Code::InvalidRequest.with(why))
+    }
+
+    /// Whether [`admit`](Self::admit) has anything to do for a passage that does or does not have files.
+    pub fn screens(&self, has_media: bool) -> bool {
+        has_media || !self.options.guardrails.is_empty()
     }
 
     /// What the session's machine needs to know, under these `limits`.

@@ -38,7 +38,8 @@ pub(crate) fn estimate(bytes: usize) -> u64 {
 pub(crate) fn longest_unseen(messages: &[Arc<Message>]) -> Option<(usize, usize)> {
     let unseen = messages.iter().enumerate().rev();
     let unseen = unseen.take_while(|(_, message)| matches!(***message, Message::User(_)));
-    let typed = unseen.filter_map(|(index, message)| Some((index, message.typed()?.len())));
+    let typed = unseen
+        .filter_map(|(index, message)| Some((index, message.typed().map(|_| message.bytes())?)));
     typed.max_by_key(|(_, bytes)| *bytes)
 }
 

@@ -32,6 +32,18 @@ const OVERFLOW: &[&str] = &[
     "exceeded model token limit",
     "reduce the length of the messages",
     "request_too_large",
+    "too much media",
+    "too many images",
+    "maximum number of images",
+    "pdf pages may be provided",
+];
+const SCHEMA: &[&str] = &[
+    "schema",
+    "response_format",
+    "output_config",
+    "text.format",
+    "grammar",
+    "structured output",
 ];
 const NO_CREDIT: &[&str] = &[
     "insufficient_quota",
@@ -145,6 +157,12 @@ pub fn of_transport(doing: &str, error: reqwest::Error) -> ModelError {
 /// Whether an error code or a reason for stopping, in lower case, means a refusal.
 pub fn is_refusal(code: &str) -> bool {
     REFUSAL.iter().any(|word| code.contains(word))
+}
+
+/// Whether the server has complained of the schema for the answer, or of having been sent one.
+pub fn is_about_schema(error: &ModelError) -> bool {
+    let said = error.to_string().to_lowercase();
+    !matches!(error, ModelError::Overflow(_)) && SCHEMA.iter().any(|word| said.contains(word))
 }
 
 pub fn refused(why: &str) -> ModelError {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, num::NonZeroU64};
 use serde::Deserialize;
 
 use super::Price;
-use crate::protocol::Thinking;
+use crate::protocol::{Sampling, Thinking};
 
 /// `models.json`.
 #[derive(Default, Deserialize)]
@@ -39,6 +39,9 @@ pub struct ModelEntry {
     pub max_tokens: Option<NonZeroU64>,
     pub cost: Option<Cost>,
     pub reasoning: Option<bool>,
+    /// What it takes, of `text`, `image` and `pdf`.
+    pub input: Option<Vec<String>>,
+    pub sampling_params: Sampling,
     pub thinking_level_map: BTreeMap<Thinking, Option<String>>,
 }
 

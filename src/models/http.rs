@@ -33,6 +33,8 @@ pub struct Endpoint {
     /// Takes over once the server has shown itself to be llama.cpp, which promises to keep a
     /// connection open and closes it after each stream: a quick next request would be lost.
     unpooled: OnceLock<Result<OpaqueClient, ModelError>>,
+    /// The client is the host's, so nothing takes over from it.
+    is_hosts: bool,
 }
 
 impl Endpoint {
@@ -41,6 +43,16 @@ impl Endpoint {
             url,
             client: OnceLock::new(),
             unpooled: OnceLock::new(),
+            is_hosts: false,
+        }
+    }
+
+    /// The same URL, reached with a client of the host's.
+    pub fn through(&self, client: Client) -> Self {
+        Self {
+            client: Ok(Box::new(client) as OpaqueClient).into(),
+            is_hosts: true,
+            ..Self::new(self.url.clone())
         }
     }
 
@@ -88,7 +100,7 @@ impl Endpoint {
         if response
             .headers()
             .get(SERVER)
-            .is_some_and(|name| name == "llama.cpp")
+            .is_some_and(|name| name == "llama.cpp" && !self.is_hosts)
         {
             self.unpooled.get_or_init(|| self.build_client(0));
         }

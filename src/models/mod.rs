@@ -5,6 +5,7 @@ mod api;
 pub(crate) mod compaction;
 mod discover;
 mod failure;
+mod fallback;
 mod files;
 mod http;
 mod model;
@@ -22,9 +23,14 @@ mod wire;
 
 pub(crate) use answer::NoAnswer;
 pub use api::Api;
+pub use fallback::Fallback;
 pub(crate) use model::Encoded;
-pub use model::{Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream};
+pub use model::{
+    Collector, Completion, Model, ModelError, ModelInfo, Price, Reply, Request, Stream,
+};
 pub use provider::Provider;
 pub use registry::Models;
+/// The version that [`Provider::client`] takes.
+pub use reqwest;
 pub(crate) use retry::{Cooldowns, LONGEST_PAUSE, pauses};
 pub use served::ProviderModel;

@@ -1,11 +1,12 @@
 //! The interface between the turn loop and a language model.
 
-use std::{pin::Pin, sync::Arc, time::Duration};
+use std::{pin::Pin, slice, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use crate::protocol::{Message, Part, Place, Thinking, ToolDefinition, Usage};
+use crate::protocol::{Message, Part, Place, Sampling, Thinking, ToolDefinition, Usage};
 
 /// What [`Model::complete`] returns. Write it as `Box::pin(async move { … })`.
 pub type Completion<'a> = Pin<Box<dyn Future<Output = Result<Reply, ModelError>> + Send + 'a>>;
@@ -70,7 +71,7 @@ impl ModelInfo {
 }
 
 /// US dollars per million tokens of each kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 #[allow(missing_docs, reason = "the fields mirror those of `Usage`")]
 pub struct Price {
@@ -91,7 +92,19 @@ impl Price {
     }
 }
 
-/// One request to a model.
+/// One request to a model. A model that wraps another can replace any of its fields.
+///
+/// ```
+/// use subagent::{Message, Place, models::{Collector, Model, Request}};
+///
+/// # async fn example(model: impl Model) -> Result<(), subagent::models::ModelError> {
+/// let (place, messages) = (Place::new("greeter"), [Message::user("Hello.").into()]);
+/// let mut heard = Collector::default();
+/// let reply = model.complete(Request::new(&place, "Be brief.", &messages), &mut heard).await?;
+/// println!("{} took {} tokens", heard.text, heard.usage.tokens());
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Request<'a> {
@@ -106,59 +119,79 @@ pub struct Request<'a> {
     pub tools: &'a [Arc<ToolDefinition>],
     /// `None` leaves it to the provider.
     pub thinking: Option<Thinking>,
-    encoded: &'a mut Encoded,
-    as_made: Shape,
+    /// The fields that its agent and its task add.
+    pub sampling: Option<&'a Sampling>,
+    /// The JSON Schema that a final answer must match. The system prompt says so too, and the runtime checks it.
+    pub output: Option<&'a Value>,
+    /// How many tries at this reply have failed.
+    pub attempt: u32,
+    /// With the shape of the request that it is for.
+    encoded: Option<(&'a mut Encoded, Shape)>,
 }
 
 /// Where a request's parts are, which shows whether a model that wraps another has replaced one.
-type Shape = ([(usize, usize); 3], Option<Thinking>);
+type Shape = ([(usize, usize); 5], Option<Thinking>);
 
 impl<'a> Request<'a> {
-    pub(crate) fn new(
-        place: &'a Place,
-        system: &'a str,
-        messages: &'a [Arc<Message>],
-        tools: &'a [Arc<ToolDefinition>],
-        thinking: Option<Thinking>,
-        encoded: &'a mut Encoded,
-    ) -> Self {
-        let mut request = Self {
+    /// A request with no tools, thinking level, further fields or schema.
+    pub fn new(place: &'a Place, system: &'a str, messages: &'a [Arc<Message>]) -> Self {
+        Self {
             place,
             system,
             messages,
-            tools,
-            thinking,
-            encoded,
-            as_made: Shape::default(),
-        };
-        request.as_made = request.shape();
-        request
+            tools: &[],
+            thinking: None,
+            sampling: None,
+            output: None,
+            attempt: 0,
+            encoded: None,
+        }
+    }
+
+    /// The same request for a shorter time, so that it can be sent more than once.
+    pub fn reborrow(&mut self) -> Request<'_> {
+        Request {
+            encoded: (self.encoded.as_mut()).map(|(encoded, shape)| (&mut **encoded, *shape)),
+            ..*self
+        }
+    }
+
+    /// Makes it the next request of the conversation that `encoded` is kept for.
+    pub(crate) fn continuing(mut self, encoded: &'a mut Encoded) -> Self {
+        self.encoded = Some((encoded, self.shape()));
+        self
     }
 
     fn shape(&self) -> Shape {
         fn span<T>(items: &[T]) -> (usize, usize) {
             (items.as_ptr().addr(), items.len())
         }
-        (
-            [
-                span(self.system.as_bytes()),
-                span(self.messages),
-                span(self.tools),
-            ],
-            self.thinking,
-        )
+        let spans = [
+            span(self.system.as_bytes()),
+            span(self.messages),
+            span(self.tools),
+            span(self.sampling.map_or(&[], slice::from_ref)),
+            span(self.output.map_or(&[], slice::from_ref)),
+        ];
+        (spans, self.thinking)
     }
 
     /// What `model` has encoded of this conversation, unless the request is no longer part of that.
-    pub(super) fn encoded_by(&mut self, model: &ModelInfo) -> Option<&mut LastBody> {
-        let writer = Some((model.name.clone(), model.account));
-        if self.encoded.writer != writer {
-            *self.encoded = Encoded {
+    pub(super) fn encoded_by(
+        &mut self,
+        model: &ModelInfo,
+        has_schema: bool,
+    ) -> Option<&mut LastBody> {
+        let shape = self.shape();
+        let (encoded, _) = self.encoded.as_mut().filter(|it| it.1 == shape)?;
+        let writer = Some((model.name.clone(), model.account, has_schema));
+        if encoded.writer != writer {
+            **encoded = Encoded {
                 writer,
                 ..Encoded::default()
             };
         }
-        (self.shape() == self.as_made).then_some(&mut self.encoded.last)
+        Some(&mut encoded.last)
     }
 }
 
@@ -168,8 +201,9 @@ impl<'a> Request<'a> {
 /// than by messages being appended.
 #[derive(Debug, Default)]
 pub(crate) struct Encoded {
-    /// The model and account that it is for. A host's model may pass requests to several.
-    writer: Option<(Arc<str>, u64)>,
+    /// The model and account that it is for, since a host's model may pass requests to several, and whether
+    /// it has the schema of the answer.
+    writer: Option<(Arc<str>, u64, bool)>,
     pub last: LastBody,
 }
 
@@ -193,7 +227,18 @@ pub trait Stream: Send {
     /// estimates the tokens, unless the request fails before any of the reply has come.
     fn usage(&mut self, usage: Usage);
 
-    /// This many more bytes of the reply that are not its text, such as reasoning or a call's
+    /// More of the model's reasoning, as far as that is readable.
+    fn reasoning(&mut self, delta: &str) {
+        self.unseen(delta.len());
+    }
+
+    /// The request goes to this model from now on, for a model that wraps others. What was told before is
+    /// billed to the last one, and its text is taken back.
+    fn model(&mut self, _model: &ModelInfo) {
+        self.alive();
+    }
+
+    /// This many more bytes of the reply that no reader is shown, such as a call's
     /// arguments. They go into the estimate for a request whose usage is never reported.
     fn unseen(&mut self, _bytes: usize) {
         self.alive();
@@ -201,6 +246,41 @@ pub trait Stream: Send {
 
     /// Anything else that shows that the reply is still coming.
     fn alive(&mut self);
+}
+
+/// A [`Stream`] that keeps what it is told, for calling a [`Model`] without the runtime.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Collector {
+    /// The reply's text so far.
+    pub text: String,
+    /// The reasoning so far.
+    pub reasoning: String,
+    /// The usage as it was last reported.
+    pub usage: Usage,
+    /// The model that all of that is from, if a wrapper has named one.
+    pub model: Option<Arc<str>>,
+}
+
+impl Stream for Collector {
+    fn text(&mut self, delta: &str) {
+        self.text += delta;
+    }
+
+    fn usage(&mut self, usage: Usage) {
+        self.usage = usage;
+    }
+
+    fn reasoning(&mut self, delta: &str) {
+        self.reasoning += delta;
+    }
+
+    fn model(&mut self, model: &ModelInfo) {
+        *self = Self::default();
+        self.model = Some(model.name.clone());
+    }
+
+    fn alive(&mut self) {}
 }
 
 /// A whole reply.

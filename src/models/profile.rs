@@ -6,7 +6,7 @@ use super::{
     Api, ModelInfo,
     table::{self, Style},
 };
-use crate::protocol::{Opaque, Thinking};
+use crate::protocol::{Opaque, Sampling, Thinking};
 
 /// Where servers of Chat Completions differ in what they accept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +33,14 @@ pub struct Profile {
     pub levels: BTreeMap<Thinking, String>,
     pub style: Style,
     pub dialect: Dialect,
+    pub sees_images: bool,
+    pub sees_documents: bool,
+    /// Whether it can be held to a schema in a request that has tools. Most servers then allow no call.
+    pub has_schema_with_tools: bool,
+    /// Whether documents go as images do, which is how Gemini takes them.
+    pub takes_documents_as_images: bool,
+    /// The fields that the user has added.
+    pub sampling: Sampling,
 }
 
 impl Profile {
@@ -57,7 +65,20 @@ impl Profile {
             _ if is_openai => Dialect::OpenAi,
             _ => Dialect::Common,
         };
+        let (is_anthropic, is_gemini) = (
+            host == "api.anthropic.com",
+            host == "generativelanguage.googleapis.com",
+        );
+        // A server that cannot see refuses every later request of a history with an image in it.
+        let sees = row.is_some() || is_openai || is_anthropic || is_gemini;
         let mut profile = Self {
+            sees_images: sees,
+            sees_documents: sees,
+            has_schema_with_tools: is_openai
+                || is_anthropic
+                || row.is_some() && id.starts_with("claude-") && api == Api::Messages,
+            takes_documents_as_images: is_gemini,
+            sampling: Sampling::new(),
             origin: format!("{api} {}", info.name),
             info,
             id: id.into(),
@@ -73,6 +94,18 @@ impl Profile {
 
     pub fn set_levels(&mut self, levels: impl IntoIterator<Item = Thinking>) {
         self.levels = levels.into_iter().map(|it| (it, word(it))).collect();
+    }
+
+    pub fn limit_output(&mut self, tokens: u64) {
+        (self.info.max_tokens, self.output_limit) = (Some(tokens), Some(tokens));
+    }
+
+    /// Adds request fields, over those that it has.
+    pub fn add_fields(&mut self, sampling: &Sampling) {
+        self.sampling = sampling.over(&self.sampling);
+        if let Some(tokens) = sampling.output_limit() {
+            self.limit_output(tokens);
+        }
     }
 
     pub fn reasons(&self) -> bool {

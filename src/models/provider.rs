@@ -203,6 +203,15 @@ impl Provider {
         Ok(self)
     }
 
+    /// Sends its requests with this client, for a proxy, certificates or a pool of your own.
+    ///
+    /// Build it with `redirect::Policy::none()`, or a redirect can take the key to another server.
+    #[must_use]
+    pub fn client(mut self, client: reqwest::Client) -> Self {
+        self.endpoint = self.endpoint.through(client).into();
+        self
+    }
+
     pub(super) fn bearer(mut self) -> Self {
         self.bearer = true;
         self

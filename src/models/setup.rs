@@ -109,7 +109,10 @@ impl<'a> ProviderSetup<'a> {
             shared.clone()
         }?;
         let layers = [Some(entry), self.entry.model_overrides.get(id)];
-        Ok(layers.into_iter().flatten().fold(provider.model(id), apply))
+        let model = layers.into_iter().flatten().fold(provider.model(id), apply);
+        let checked = model.profile.sampling.check();
+        checked.map_err(|why| self.blame("models.json", format!("{id}: samplingParams: {why}")))?;
+        Ok(model)
     }
 
     pub fn provider(&self, model: &ModelEntry) -> Result<Provider> {
@@ -210,6 +213,15 @@ fn apply(mut model: ProviderModel, entry: &ModelEntry) -> ProviderModel {
     if let Some(cost) = entry.cost {
         model.profile.info.price = cost.over(model.info().price.unwrap_or_default());
     }
+    if let Some(input) = &entry.input {
+        let has = |kind: &str| input.iter().any(|it| it == kind);
+        // Pi's files know no `pdf`, so one that has only `image` leaves that as it was.
+        let sees_documents = has("pdf") || has("image") && model.profile.sees_documents;
+        model = model
+            .sees_images(has("image"))
+            .sees_documents(sees_documents);
+    }
+    model.profile.add_fields(&entry.sampling_params);
     let levels = &mut model.profile.levels;
     for (&level, word) in &entry.thinking_level_map {
         match word {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{OnChildFailure, RestartPolicy, Strategy, Thinking, millis};
+use super::{OnChildFailure, RestartPolicy, Sampling, Strategy, Thinking, millis};
 
 /// The tool that starts one child and waits for its answer.
 pub const DELEGATE_TOOL: &str = "delegate";
@@ -44,6 +44,12 @@ pub struct Agent {
     pub prompt: String,
     /// `provider/id`, a bare id or an alias. Without one, the parent's model.
     pub model: Option<String>,
+    /// Whether a model that spawns it is refused any other model for it.
+    #[serde(rename = "lockModel", skip_serializing_if = "std::ops::Not::not")]
+    pub locks_model: bool,
+    /// The fields that its requests have besides the runtime's.
+    #[serde(rename = "samplingParams", skip_serializing_if = "Sampling::is_empty")]
+    pub sampling: Sampling,
     /// Without one, the parent's level.
     pub thinking: Option<Thinking>,
     /// The tools that it asks for; it gets those that the session grants. An entry that ends in
@@ -95,6 +101,8 @@ impl Agent {
             description,
             source: Source::Host,
             model: None,
+            locks_model: false,
+            sampling: Sampling::new(),
             thinking: None,
             tools: strings(BUILT_IN_TOOLS),
             disallowed_tools: Vec::new(),
@@ -116,6 +124,18 @@ impl Agent {
     /// Sets the model.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.model = Some(model.into());
+        self
+    }
+
+    /// Refuses a model that spawns it with another model. The host's own tasks can still name one.
+    pub fn lock_model(mut self) -> Self {
+        self.locks_model = true;
+        self
+    }
+
+    /// Sets the temperature and other fields of its requests. Its children do not inherit them.
+    pub fn sampling(mut self, sampling: Sampling) -> Self {
+        self.sampling = sampling;
         self
     }
 

@@ -5,6 +5,9 @@ use std::{borrow::Cow, fmt, ops::Deref, sync::Arc};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+/// How many bytes of text take as much room as one token.
+const BYTES_PER_TOKEN: usize = 4;
+
 /// The parts of a user message or a tool result, in order. Clones share them.
 ///
 /// It dereferences to its text, in which each image or document is a short note. So code that
@@ -14,7 +17,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 /// use subagent::{Content, ContentPart, Media};
 ///
 /// let chart = Media::new("image/png", vec![0x89, b'P', b'N', b'G']);
-/// let content = Content::from_iter([ContentPart::Text("Sales:".into()), ContentPart::Image(chart)]);
+/// let content = Content::from_iter([ContentPart::Text("Sales:".into()), chart.into()]);
 /// assert_eq!(content.parts().len(), 2);
 /// assert_eq!(content, "Sales:\n[image/png of 4 bytes, not shown]");
 /// ```
@@ -48,6 +51,12 @@ pub struct Media {
     /// The whole file.
     #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
     pub data: Arc<[u8]>,
+    /// What to call it in errors and notes, and for a provider that asks for a file's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Arc<str>>,
+    /// About how many tokens it takes. It is set when the file is checked.
+    #[serde(default, skip_serializing_if = "super::is_zero")]
+    pub(crate) tokens: u32,
 }
 
 impl Media {
@@ -56,6 +65,43 @@ impl Media {
         Self {
             media_type: media_type.into(),
             data: data.into(),
+            name: None,
+            tokens: 0,
+        }
+    }
+
+    /// A file of this name. The runtime tells its type from its bytes.
+    pub fn file(name: &str, data: impl Into<Arc<[u8]>>) -> Self {
+        Self {
+            name: Some(super::text::head(name, 200).into()),
+            ..Self::new("application/octet-stream", data)
+        }
+    }
+}
+
+impl From<Media> for ContentPart {
+    fn from(media: Media) -> Self {
+        match media.media_type.starts_with("image/") {
+            true => Self::Image(media),
+            false => Self::Document(media),
+        }
+    }
+}
+
+impl ContentPart {
+    /// Its image or document.
+    pub fn media(&self) -> Option<&Media> {
+        match self {
+            Self::Text(_) => None,
+            Self::Image(media) | Self::Document(media) => Some(media),
+        }
+    }
+
+    /// Its text, or a note that stands for it.
+    pub(crate) fn as_text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => Cow::from(&**text),
+            Self::Image(media) | Self::Document(media) => format!("[{media:?}, not shown]").into(),
         }
     }
 }
@@ -74,14 +120,48 @@ impl Content {
         &self.text
     }
 
-    /// The bytes of its images and documents.
-    pub(crate) fn media_bytes(&self) -> usize {
+    /// Its images and documents.
+    pub fn media(&self) -> impl Iterator<Item = &Media> {
         let parts = self.parts.iter().flat_map(|parts| parts.iter());
-        let sizes = parts.map(|part| match part {
-            ContentPart::Text(_) => 0,
-            ContentPart::Image(media) | ContentPart::Document(media) => media.data.len(),
-        });
-        sizes.sum()
+        parts.filter_map(ContentPart::media)
+    }
+
+    /// The same content, with each part that is text as `rewrite` gives it.
+    ///
+    /// ```
+    /// let content = subagent::Content::from("Call 555-0100.");
+    /// assert_eq!(content.map_text(|text| text.replace("555-0100", "[phone]")), "Call [phone].");
+    /// ```
+    #[must_use]
+    pub fn map_text(&self, mut rewrite: impl FnMut(&str) -> String) -> Self {
+        let parts = self.parts().into_owned().into_iter();
+        Self::from_iter(parts.map(|part| match part {
+            ContentPart::Text(text) => ContentPart::Text(rewrite(&text).into()),
+            media => media,
+        }))
+    }
+
+    /// `media` and then `text`, which is the order in which models read them best.
+    pub(crate) fn compose(media: Vec<Media>, text: Arc<str>) -> Self {
+        if media.is_empty() {
+            return text.into();
+        }
+        let text = (!text.is_empty()).then_some(ContentPart::Text(text));
+        Self::from_iter(media.into_iter().map(Into::into).chain(text))
+    }
+
+    /// Its images and documents, and its text without the notes that stand for those.
+    pub(crate) fn split(&self) -> (Vec<Media>, String) {
+        let parts = self.parts();
+        let texts = parts.iter().filter(|part| part.media().is_none());
+        let text = Vec::from_iter(texts.map(ContentPart::as_text)).join("\n");
+        (self.media().cloned().collect(), text)
+    }
+
+    /// The length of a text that would take as much of a context window.
+    pub(crate) fn weight(&self) -> usize {
+        let tokens: usize = self.media().map(|media| media.tokens as usize).sum();
+        self.text.len() + tokens * BYTES_PER_TOKEN
     }
 }
 
@@ -91,12 +171,7 @@ impl FromIterator<ContentPart> for Content {
         if let [ContentPart::Text(text)] = &*parts {
             return text.clone().into();
         }
-        let texts = parts.iter().map(|part| match part {
-            ContentPart::Text(text) => Cow::from(&**text),
-            ContentPart::Image(media) | ContentPart::Document(media) => {
-                format!("[{media:?}, not shown]").into()
-            }
-        });
+        let texts = parts.iter().map(ContentPart::as_text);
         Self {
             text: Vec::from_iter(texts).join("\n").into(),
             parts: Some(parts),
@@ -118,6 +193,12 @@ impl From<&str> for Content {
 
 impl From<String> for Content {
     fn from(text: String) -> Self {
+        text.as_str().into()
+    }
+}
+
+impl From<&String> for Content {
+    fn from(text: &String) -> Self {
         text.as_str().into()
     }
 }
@@ -165,6 +246,9 @@ impl fmt::Debug for Content {
 
 impl fmt::Debug for Media {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(name) = &self.name {
+            write!(f, "{name:?}, ")?;
+        }
         write!(f, "{} of {} bytes", self.media_type, self.data.len())
     }
 }

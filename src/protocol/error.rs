@@ -57,6 +57,8 @@ pub enum Code {
     StepFailed,
     /// A function's step was cut off, and may or may not have taken effect.
     OutcomeUnknown,
+    /// A [guardrail](crate::SupervisorBuilder::guardrail) has refused a prompt or a message, or has failed.
+    Denied,
     /// The archive cannot be read or written.
     Archive,
     /// Another supervisor has the session open.

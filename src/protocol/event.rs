@@ -29,6 +29,12 @@ pub struct Event {
     /// With [`EventKind::Waiting`]: what the generation waits for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wait: Option<Wait>,
+    /// With [`EventKind::Used`]: the model that was billed, as `provider/id`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<Arc<str>>,
+    /// With [`EventKind::Said`]: the [turn](crate::Delta::turn) whose text it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u32>,
 }
 
 /// The kinds of [`Event`]. In JSON, the kind is the field `type`.
@@ -77,7 +83,7 @@ pub enum EventKind {
     },
     /// Its model was told to wrap up.
     Warned,
-    /// A model request is over, whether it succeeded or not.
+    /// A request to [`Event::model`] is over, whether it succeeded or not.
     Used {
         /// What the provider counted, or else an estimate.
         usage: Usage,

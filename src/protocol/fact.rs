@@ -31,6 +31,10 @@ pub(crate) enum Detail {
     Terms(Box<Terms>),
     /// With `Requested`: what to count for the request if the process dies before it is over.
     Estimate(Estimate),
+    /// With `Used`.
+    Model(Arc<str>),
+    /// With `Said`.
+    Turn(u32),
     /// With `Waiting`.
     Wait(Wait),
     /// With the first `Asked` of a question: what its subagent knows it by.
@@ -92,6 +96,11 @@ impl Fact {
             generation: self.generation,
             kind: self.kind.clone(),
             wait: self.wait(),
+            model: self.model().cloned(),
+            turn: match self.detail {
+                Some(Detail::Turn(turn)) => Some(turn),
+                _ => None,
+            },
         }
     }
 
@@ -122,6 +131,13 @@ impl Fact {
         match self.detail {
             Some(Detail::Count(count)) => count,
             _ => usize::MAX,
+        }
+    }
+
+    pub(crate) fn model(&self) -> Option<&Arc<str>> {
+        match &self.detail {
+            Some(Detail::Model(model)) => Some(model),
+            _ => None,
         }
     }
 

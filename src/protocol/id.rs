@@ -162,6 +162,51 @@ pub struct Place {
     pub agent: Arc<str>,
     /// Its current generation, from 1.
     pub generation: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) context: Option<Arc<serde_json::Value>>,
+}
+
+impl Place {
+    /// The place of the first subagent of a session called `test`, for calling a policy or a model in a test.
+    pub fn new(agent: &str) -> Self {
+        Self {
+            session: SessionId("test".into()),
+            subagent: SubagentId(1),
+            ancestors: Vec::new(),
+            agent: agent.into(),
+            generation: 1,
+            context: None,
+        }
+    }
+
+    /// The same place, with this as the context of its task.
+    ///
+    /// # Panics
+    /// If JSON cannot hold it.
+    #[must_use]
+    pub fn with_context(self, context: impl Serialize) -> Self {
+        let context = Some(serde_json::json!(context).into());
+        Self { context, ..self }
+    }
+
+    /// The [context](crate::Task::context) of the task that it works for.
+    ///
+    /// # Errors
+    /// If there is none, or that is no `T`.
+    pub fn context<T: de::DeserializeOwned>(&self) -> Result<T, Error> {
+        read_context(self.context.as_deref())
+    }
+}
+
+pub(crate) fn read_context<T: de::DeserializeOwned>(
+    context: Option<&serde_json::Value>,
+) -> Result<T, Error> {
+    let context = context.ok_or_else(|| Code::NotFound.with("the task has no context"))?;
+    // The error of serde would quote the value, and a model may read it.
+    T::deserialize(context).map_err(|_| {
+        let wanted = std::any::type_name::<T>();
+        Code::InvalidRequest.with(format!("the task's context is no {wanted}"))
+    })
 }
 
 #[cfg(test)]

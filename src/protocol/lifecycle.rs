@@ -41,6 +41,8 @@ impl Status {
 pub enum Reason {
     /// Failed: the provider kept failing, or the request was refused.
     ModelError,
+    /// Failed: a [policy](crate::SupervisorBuilder::policy) of the host denied a request.
+    Denied,
     /// Failed: the output limit cut the reply short.
     OutputLimit,
     /// Failed: twice in a row, the model's last reply held no answer.
@@ -67,7 +69,7 @@ pub enum Reason {
     Deadline,
     /// Stopped: it needed one turn more than it had.
     MaxTurns,
-    /// Stopped: the requests, tokens or dollars of its outside prompt ran out.
+    /// Stopped: the requests, tokens or dollars of its outside prompt or its session ran out.
     Budget,
     /// Stopped: its session was closed.
     Shutdown,
@@ -80,8 +82,8 @@ impl Reason {
     pub fn status(self) -> Status {
         use Reason::*;
         match self {
-            ModelError | OutputLimit | EmptyReply | Crashed | Startup | Archive | InvalidOutput
-            | FunctionError | Replay => Status::Failed,
+            ModelError | Denied | OutputLimit | EmptyReply | Crashed | Startup | Archive
+            | InvalidOutput | FunctionError | Replay => Status::Failed,
             Requested | ParentEnded | SiblingFailed => Status::Cancelled,
             Deadline | MaxTurns | Budget | Shutdown | Interrupted => Status::Stopped,
         }

@@ -36,6 +36,10 @@ pub struct Limits {
     pub max_tokens: Option<u64>,
     /// US dollars under one outside prompt. Default: no limit.
     pub max_cost_usd: Option<f64>,
+    /// Tokens over the whole life of the session, reopenings included. Default: no limit.
+    pub max_session_tokens: Option<u64>,
+    /// US dollars over the whole life of the session, reopenings included. Default: no limit.
+    pub max_session_cost_usd: Option<f64>,
     /// When a model hears that a child has ended.
     pub completion_notify: CompletionNotify,
     /// How long a model may stay silent before its request is retried. Default: 5 minutes.
@@ -54,6 +58,8 @@ impl Default for Limits {
             max_requests: 2000,
             max_tokens: None,
             max_cost_usd: None,
+            max_session_tokens: None,
+            max_session_cost_usd: None,
             completion_notify: CompletionNotify::Auto,
             stall_timeout_ms: 300_000,
         }
@@ -73,6 +79,11 @@ impl Limits {
             ("maxRequests", self.max_requests > 0),
             ("maxTokens", self.max_tokens != Some(0)),
             ("maxCostUsd", self.max_cost_usd.is_none_or(|usd| usd > 0.0)),
+            ("maxSessionTokens", self.max_session_tokens != Some(0)),
+            (
+                "maxSessionCostUsd",
+                self.max_session_cost_usd.is_none_or(|usd| usd > 0.0),
+            ),
             ("stallTimeoutMs", self.stall_timeout_ms > 0),
         ];
         match positive.into_iter().find(|(_, ok)| !ok) {

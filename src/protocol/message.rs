@@ -18,6 +18,27 @@ pub enum Message {
     Results(Vec<ToolResult>),
 }
 
+impl Message {
+    /// What a user has said.
+    pub fn user(content: impl Into<Content>) -> Self {
+        Self::User(content.into())
+    }
+
+    /// A reply that is only text.
+    pub fn assistant(text: impl Into<String>) -> Self {
+        Self::Assistant(vec![Part::Text(text.into())])
+    }
+
+    /// What it holds other than a model's reply.
+    pub(crate) fn contents_mut(&mut self) -> Vec<&mut Content> {
+        match self {
+            Self::User(content) => vec![content],
+            Self::Assistant(_) => Vec::new(),
+            Self::Results(results) => results.iter_mut().map(|it| &mut it.content).collect(),
+        }
+    }
+}
+
 /// One piece of a model's reply.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -11,6 +11,7 @@ const ROSTER_IDS: usize = 200;
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
 pub const FORKED: &str = "You are a fork: a subagent that starts from the conversation above, which goes \
     on without you. Its subagents are not yours. Do only the task in this message, and answer with the result.";
+pub const BEGINS: &str = "The conversation begins.";
 pub const GO_ON: &str = "Go on.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
     make it complete.";
@@ -82,6 +83,11 @@ pub fn skill(name: &str, folder: &Path, instructions: &str) -> String {
         "# Skill: {name}\nIts files are in {}.\n\n{instructions}",
         folder.display()
     )
+}
+
+/// What a host's instructions come under, where they are no part of the system prompt.
+pub fn instructions(text: &str) -> String {
+    format!("Follow these instructions from now on:\n{text}")
 }
 
 pub fn output_rule(schema: &serde_json::Value) -> String {

@@ -8,11 +8,17 @@ use std::{
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Code, Result, SUBAGENT_TOOL, Strategy, Thinking, is_zero, millis, strings, text};
+use super::{
+    Agent, Code, Media, Message, Result, SUBAGENT_TOOL, Sampling, Strategy, Thinking, is_zero,
+    millis, strings, text,
+};
 
 /// The most bytes in one prompt or steering message.
 const MAX_PROMPT_BYTES: usize = 1 << 20;
+/// The most in a task's context, which every subagent beneath it has on record.
+const MAX_CONTEXT_BYTES: usize = 16 << 10;
 
 /// Work for a new subagent.
 ///
@@ -26,7 +32,14 @@ const MAX_PROMPT_BYTES: usize = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Task {
     pub(crate) agent: String,
+    /// The agent's definition, if the task brings that along.
+    pub(crate) definition: Option<Arc<Agent>>,
     pub(crate) prompt: String,
+    pub(crate) attachments: Vec<Media>,
+    pub(crate) instructions: Option<String>,
+    pub(crate) history: Vec<Message>,
+    pub(crate) context: Option<Result<Arc<serde_json::Value>>>,
+    pub(crate) sampling: Sampling,
     pub(crate) label: Option<String>,
     pub(crate) model: Option<String>,
     pub(crate) thinking: Option<Thinking>,
@@ -43,6 +56,8 @@ pub struct Task {
     pub(crate) step: Option<Arc<str>>,
     /// From `pi_subagent`: the agent is a built-in one, and the session holds fewer records.
     pub(crate) flat: bool,
+    /// A model has written it, and not the host's code.
+    pub(crate) is_from_model: bool,
 }
 
 /// The call that both starts a subagent and waits for it. Its caller never has to remove the
@@ -115,6 +130,60 @@ impl Task {
         Self::new("", prompt)
     }
 
+    /// A task for an agent that is defined on the spot. It need not be known to the session, also not when
+    /// the work is resumed or continued.
+    pub fn of(agent: Agent, prompt: impl Into<String>) -> Self {
+        let name = agent.name.clone();
+        Self {
+            definition: Some(agent.into()),
+            ..Self::new(name, prompt)
+        }
+    }
+
+    /// More work for a subagent that exists. Give it to [`resume_with`](crate::Subagent::resume_with).
+    pub fn follow_up(prompt: impl Into<String>) -> Self {
+        Self::new("", prompt)
+    }
+
+    /// Adds an image or a PDF to the prompt. This needs the feature `media`.
+    pub fn attach(mut self, media: Media) -> Self {
+        self.attachments.push(media);
+        self
+    }
+
+    /// Adds to the agent's system prompt, for this subagent alone.
+    pub fn instructions(mut self, instructions: impl Into<String>) -> Self {
+        self.instructions = Some(instructions.into());
+        self
+    }
+
+    /// Starts the subagent from this conversation, such as an earlier [transcript](crate::Subagent::transcript).
+    /// Each tool call in it must have its result.
+    pub fn history(mut self, messages: impl IntoIterator<Item = Message>) -> Self {
+        self.history = messages.into_iter().collect();
+        self
+    }
+
+    /// Sets a value that the tools, policies and guardrails of the subagent and all beneath it can
+    /// [read](crate::Place::context), also after a restart. No model sees it.
+    ///
+    /// It is stored and shown with the [`Setup`], so it should hold ids, and no keys. The limit is 16 KiB of JSON.
+    pub fn context(mut self, context: impl Serialize) -> Self {
+        let refuse = |why| Code::InvalidRequest.with(format!("the task's context {why}"));
+        self.context = Some(match serde_json::to_value(context) {
+            Ok(json) if json.to_string().len() <= MAX_CONTEXT_BYTES => Ok(json.into()),
+            Ok(_) => Err(refuse("has more than 16 KiB".into())),
+            Err(error) => Err(refuse(format!("is not JSON: {error}"))),
+        });
+        self
+    }
+
+    /// Sets the temperature and other fields of its requests, over the agent's.
+    pub fn sampling(mut self, sampling: Sampling) -> Self {
+        self.sampling = sampling;
+        self
+    }
+
     /// A few words to show in lists. Default: the agent's name.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         self.label = Some(label.into());
@@ -125,12 +194,54 @@ impl Task {
     /// in which it is made must not change.
     pub(crate) fn fingerprint(&self) -> u64 {
         let cwd = self.cwd.as_deref().map(Path::to_string_lossy);
-        let asked = match self.fork {
-            false => serde_json::json!([self.agent, self.prompt.trim(), cwd]),
-            true => serde_json::json!([self.agent, self.prompt.trim(), cwd, "fork"]),
-        };
+        let mut asked = serde_json::json!([self.agent, self.prompt.trim(), cwd]);
+        let files = self.attachments.iter().map(|it| xxh3_64(&it.data).into());
+        let fork = self.fork.then(|| "fork".into());
+        (asked.as_array_mut().expect("it is a list")).extend(fork.into_iter().chain(files));
         // JSON numbers hold 53 bits in many languages, through which snapshots pass.
-        xxhash_rust::xxh3::xxh3_64(asked.to_string().as_bytes()) >> 11
+        xxh3_64(asked.to_string().as_bytes()) >> 11
+    }
+
+    /// Stands for all that makes its answer what it is. Archives hold a hash of it too.
+    pub(crate) fn likeness(&self) -> String {
+        use serde_json::json;
+        let usual = json!([
+            self.fingerprint(),
+            self.model,
+            self.thinking,
+            self.skills,
+            self.output
+        ]);
+        let rare = [
+            self.definition.as_ref().map(|it| json!([it, it.prompt])),
+            self.instructions.as_ref().map(|it| json!(it)),
+            self.context.as_ref().map(|it| json!(it)),
+            (!self.history.is_empty()).then(|| json!(self.history)),
+            (!self.sampling.is_empty()).then(|| json!(self.sampling)),
+        ];
+        let parts = [usual].into_iter().chain(rare.into_iter().flatten());
+        parts.map(|it| it.to_string()).collect()
+    }
+
+    /// Refuses what only a new subagent can be given.
+    pub(crate) fn check_follow_up(&self, agent: &str) -> Result<()> {
+        let given = [
+            (
+                "another agent",
+                self.definition.is_some() || !["", agent].contains(&&*self.agent),
+            ),
+            ("a history", !self.history.is_empty()),
+            ("a fork", self.fork),
+            ("a directory", self.cwd.is_some()),
+            ("a key", self.key.is_some()),
+            ("a label", self.label.is_some()),
+        ];
+        match given.iter().find(|(_, is_given)| *is_given) {
+            Some((what, _)) => Err(Code::InvalidRequest.with(format!(
+                "a follow-up cannot have {what}: spawn a new subagent for that"
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn keyed(&self) -> Option<Keyed> {
@@ -143,9 +254,13 @@ impl Task {
 
     /// Labels it with the start of its prompt, for a tool that takes no label.
     pub(crate) fn labelled_by_prompt(mut self) -> Self {
-        let first_line = self.prompt.trim().lines().next();
-        self.label = first_line.map(|line| text::head(line, 60).into());
+        self.label = self.start_of_prompt();
         self
+    }
+
+    pub(crate) fn start_of_prompt(&self) -> Option<String> {
+        let first_line = self.prompt.trim().lines().next();
+        first_line.map(|line| text::head(line, 60).into())
     }
 
     /// Overrides the agent's model.
@@ -203,7 +318,7 @@ impl Task {
     ///
     /// The same key gives the same subagent while that is on record, and its report for
     /// [a day](crate::SupervisorBuilder::remember_keys) after that, whatever the end state. The
-    /// key with another agent, prompt or directory is refused. For the keys of a function's children, see
+    /// key with another agent, prompt, attachment or directory is refused. For the keys of a function's children, see
     /// [`Children`](crate::Children).
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());
@@ -251,6 +366,12 @@ pub struct Setup {
     /// Its thinking level.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub thinking: Option<Thinking>,
+    /// The fields that its agent and its task add to requests.
+    #[serde(skip_serializing_if = "Sampling::is_empty")]
+    pub sampling: Sampling,
+    /// The [context](Task::context) of its task, or else of its parent's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context: Option<Arc<serde_json::Value>>,
     /// The tools that it has. An entry that ends in `*` stands for a family, such as a server's.
     pub tools: Vec<String>,
     /// The tools that its agent asks for and the session does not grant.
@@ -280,6 +401,12 @@ pub struct Setup {
     /// The name of the Rust type of its answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) output_type: Option<String>,
+    /// The schema came after the conversation began, and giving it to the provider would cost the cached prefix.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub(crate) has_late_output: bool,
+    /// See [`Agent::locks_model`].
+    #[serde(skip_serializing_if = "is_zero")]
+    pub(crate) locks_model: bool,
     /// Whether it works in a git worktree of its own.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub worktree: bool,

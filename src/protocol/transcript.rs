@@ -37,6 +37,12 @@ pub(crate) enum Entry {
     Answered {},
     /// A generation carries on interrupted work, and so has no prompt.
     Continued {},
+    /// The images and documents of a steering message, which wait with it for the next turn.
+    Attached(Content),
+    /// Those that wait enter the history.
+    Delivered {},
+    /// They never will.
+    Detached {},
     /// A fork begins, with only this many of its parent's messages.
     Forked {
         messages: usize,
@@ -93,6 +99,9 @@ pub struct Transcript {
     /// The stamps that the open calls' siblings have replaced, for a fork, which sees none of their results.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     replaced: Vec<(String, u64)>,
+    /// What has been [attached](Entry::Attached) and still waits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) attached: Vec<Content>,
     /// What a function has recorded for its latest input, until it completes.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) steps: BTreeMap<Arc<str>, StepState>,
@@ -165,6 +174,13 @@ impl Transcript {
             } => _ = self.steps.insert(key, state),
             Entry::Step { key, state: None } => _ = self.steps.remove(&key),
             Entry::Continued {} => {}
+            Entry::Attached(content) => self.attached.push(content),
+            Entry::Delivered {} => {
+                for content in std::mem::take(&mut self.attached) {
+                    self.push(Message::User(content).into());
+                }
+            }
+            Entry::Detached {} => self.attached.clear(),
             Entry::Forked { messages } => {
                 self.messages.truncate(messages);
                 self.first = self.messages.len();
@@ -187,6 +203,21 @@ impl Transcript {
             Entry::Checkpoint(whole) => *self = *whole,
             Entry::Compaction { summary, keep_from } => self.compact(summary, keep_from),
         }
+    }
+
+    /// A conversation from outside, or what is wrong with it.
+    pub(crate) fn import(messages: Vec<Message>) -> Result<Self, String> {
+        // Providers want a user's message first, and many chats begin with a greeting.
+        let opening = matches!(messages.first(), Some(Message::Assistant(_)))
+            .then(|| notes::marked([notes::BEGINS.into()]).map(Message::user));
+        let skipped = usize::from(opening.is_some());
+        let messages = opening.flatten().into_iter().chain(messages);
+        let messages = Vec::from_iter(messages.map(Arc::new));
+        check_turns(&messages[skipped..])?;
+        Ok(Self {
+            messages,
+            ..Self::default()
+        })
     }
 
     /// The entry with which a fork begins. It leaves out a reply whose calls are open, such as the one
@@ -296,9 +327,9 @@ impl Transcript {
             && self.task.max(self.first) < self.messages.len()
     }
 
-    /// Roughly the memory that it takes.
+    /// Its length, with each image or document as long as a text of as many tokens.
     pub(crate) fn bytes(&self) -> usize {
-        let messages = self.messages.iter().map(|it| it.bytes() + it.media_bytes());
+        let messages = self.messages.iter().map(|it| it.bytes());
         self.system.len() + messages.sum::<usize>()
     }
 
@@ -376,13 +407,13 @@ impl Entry {
         Self::Message(Message::User(content.into()).into())
     }
 
-    /// Roughly the memory that it adds to a history. A function's steps do not count, since no limit may cost it those.
+    /// What it adds to the [length](Transcript::bytes) of a history. A function's steps do not count, since no limit may cost it those.
     pub fn bytes(&self) -> usize {
         match self {
             Self::System(text) => text.len(),
-            Self::Prompt(content) | Self::ToolResult(ToolResult { content, .. }) => {
-                content.len() + content.media_bytes()
-            }
+            Self::Prompt(content)
+            | Self::Attached(content)
+            | Self::ToolResult(ToolResult { content, .. }) => content.weight(),
             Self::Message(message) => message.bytes(),
             Self::Checkpoint(whole) => whole.bytes(),
             _ => 0,
@@ -402,20 +433,12 @@ impl Part {
 }
 
 impl Message {
-    fn media_bytes(&self) -> usize {
-        match self {
-            Self::User(content) => content.media_bytes(),
-            Self::Assistant(_) => 0,
-            Self::Results(results) => results.iter().map(|it| it.content.media_bytes()).sum(),
-        }
-    }
-
-    /// Roughly the length of its text.
+    /// Roughly the length of its text, with the [weight](Content::weight) of any images and documents.
     pub(crate) fn bytes(&self) -> usize {
         match self {
-            Self::User(text) => text.len(),
+            Self::User(content) => content.weight(),
             Self::Assistant(parts) => parts.iter().map(Part::bytes).sum(),
-            Self::Results(results) => results.iter().map(|result| result.content.len()).sum(),
+            Self::Results(results) => results.iter().map(|result| result.content.weight()).sum(),
         }
     }
 }
@@ -425,6 +448,11 @@ pub(crate) fn check_history(messages: &[Arc<Message>]) -> Result<(), String> {
     if !matches!(messages.first().map(|m| &**m), Some(Message::User(_))) {
         return Err("the history does not begin with a user message".into());
     }
+    check_turns(messages)
+}
+
+/// Checks that each call has an id of its own, and its result in the next message.
+fn check_turns(messages: &[Arc<Message>]) -> Result<(), String> {
     let mut ids = HashSet::new();
     let mut open: Vec<&str> = Vec::new();
     for (index, message) in messages.iter().enumerate() {
@@ -432,9 +460,9 @@ pub(crate) fn check_history(messages: &[Arc<Message>]) -> Result<(), String> {
             Message::Results(results) => results.iter().map(|r| r.call_id.as_str()).collect(),
             _ => Vec::new(),
         };
-        if answered != open {
+        if answered != open || matches!(&**message, Message::Results(it) if it.is_empty()) {
             return Err(format!(
-                "message {index} answers {answered:?}, not {open:?}"
+                "message {index} answers the calls {answered:?}, and those before it are {open:?}"
             ));
         }
         open = match &**message {

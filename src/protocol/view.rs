@@ -58,6 +58,12 @@ pub struct Info {
     pub preview: Option<Arc<str>>,
     /// The length of the whole output.
     pub output_bytes: usize,
+    /// The model that had its latest request. That is the one of its setup, unless a
+    /// [`Fallback`](crate::models::Fallback) has turned to another.
+    pub model: Arc<str>,
+    /// What its latest prompt has cost: its own requests and those of all that has worked for it, also
+    /// before a restart.
+    pub usage: Usage,
     /// What the generation has done.
     pub activity: Activity,
     /// Its git worktree, while it works there or has left changes.

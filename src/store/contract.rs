@@ -37,7 +37,7 @@ pub trait Store: Send + Sync + 'static {
     -> StoreFuture<'a, Box<dyn Writer>>;
 
     /// The facts of a session after the one numbered `after`, in order. Those before its latest
-    /// [state](Batch::state) may be gone.
+    /// [state](Batch::state) may be gone. A session that it lacks is `NotFound`, and is not made by this.
     fn facts<'a>(&'a self, session: &'a SessionId, after: u64) -> StoreFuture<'a, Vec<Fact>>;
 
     /// The conversation that `history` stands for. Where `entries` gives a run's log, and `after` what

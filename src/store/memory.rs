@@ -21,6 +21,9 @@ const MAX_HISTORY_BYTES: usize = 2_000_000;
 /// What the reports of a session's keys may take. Past that the oldest go, and their keys stay.
 const MAX_REPORT_BYTES: usize = 64 << 20;
 
+/// How many of its latest facts a session without an archive keeps at least, for streams that come late.
+const SCRATCH_FACTS: usize = 1000;
+
 /// Keeps sessions in memory until they are deleted, so that they can be closed and opened again
 /// within one process. Clones are the same store.
 ///
@@ -29,7 +32,7 @@ const MAX_REPORT_BYTES: usize = 64 << 20;
 #[derive(Clone, Default)]
 pub struct MemoryStore {
     sessions: Arc<Mutex<HashMap<SessionId, Session>>>,
-    /// It serves one opening of one session, whose journal nobody will read.
+    /// It serves one opening of one session, whose journal nobody will replay.
     is_scratch: bool,
 }
 
@@ -255,7 +258,20 @@ impl MemoryWriter {
             .iter()
             .for_each(|id| _ = session.runs.remove(&id.run));
         match &batch.state {
-            _ if self.store.is_scratch => {}
+            _ if self.store.is_scratch => {
+                let skipped = batch.facts.len().saturating_sub(SCRATCH_FACTS);
+                let held = session.facts.len();
+                if skipped > 0 || held > 2 * SCRATCH_FACTS {
+                    session.facts.drain(
+                        ..if skipped > 0 {
+                            held
+                        } else {
+                            held - SCRATCH_FACTS
+                        },
+                    );
+                }
+                session.facts.extend_from_slice(&batch.facts[skipped..]);
+            }
             Some(state) => (session.state, session.facts) = (state.clone(), Vec::new()),
             None => session.facts.extend_from_slice(&batch.facts),
         }

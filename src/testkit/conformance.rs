@@ -7,13 +7,14 @@ use serde_json::json;
 use super::{
     faults::{kill_archivist, kill_session},
     model::ScriptedModel,
+    samples,
     scene::Scene,
     script::{Step, script},
 };
 use crate::{
     api::{Session, Supervisor},
     protocol::{
-        Agent, Batch, Code, Entry, EventKind, Fact, History, LogEntry, Media, Message, Page, Party,
+        Agent, Batch, Code, Entry, EventKind, Fact, History, LogEntry, Message, Page, Party,
         Reason, Result, SessionId, Status, SubagentId, Task, hash_key,
     },
     store::Store,
@@ -88,7 +89,9 @@ fn says(text: &str) -> String {
 impl Suite {
     async fn new(store: Arc<dyn Store>) -> Self {
         let draw = tool_fn("draw", "Draws.", |cx, (): ()| async move {
-            cx.attach_image(Media::new("image/png", [0, 255, 10]));
+            if cfg!(feature = "media") {
+                cx.attach(samples::image());
+            }
             Ok("drawn")
         });
         let (model, agent) = (

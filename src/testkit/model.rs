@@ -180,6 +180,7 @@ impl ScriptedModel {
             calls,
             usage,
             fault,
+            pace: step.pace_ms.map(Duration::from_millis),
             _open: open,
         })
     }
@@ -191,6 +192,7 @@ pub(super) struct Performance {
     pub calls: Vec<ToolCall>,
     pub usage: Usage,
     pub fault: Option<Fault>,
+    pace: Option<Duration>,
     _open: Open,
 }
 
@@ -231,10 +233,12 @@ impl Model for ScriptedModel {
                 _ => {}
             }
             stream.usage(performance.usage);
-            performance
-                .text
-                .split_inclusive(' ')
-                .for_each(|word| stream.text(word));
+            for word in performance.text.split_inclusive(' ') {
+                stream.text(word);
+                if let Some(pace) = performance.pace {
+                    tokio::time::sleep(pace).await;
+                }
+            }
             match performance.fault {
                 Some(Fault::Hang) => std::future::pending().await,
                 Some(Fault::Cut) => Err(ModelError::transient("a scripted cut in the stream")),

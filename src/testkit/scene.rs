@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Step, script};
 use crate::{
     models::Request,
-    protocol::{Message, Place, Thinking, check_history},
+    protocol::{Message, Place, Sampling, Thinking, check_history},
 };
 
 /// One request that a [`ScriptedModel`](super::ScriptedModel) got.
@@ -27,6 +27,8 @@ pub struct Scene {
     pub tools: Vec<String>,
     /// The thinking level.
     pub thinking: Option<Thinking>,
+    /// The fields that the agent and the task add. A server does not tell them from others.
+    pub sampling: Sampling,
     /// When it came, on tokio's clock.
     pub at: tokio::time::Instant,
 }
@@ -39,6 +41,7 @@ impl Scene {
             messages: request.messages.to_vec(),
             tools: request.tools.iter().map(|tool| tool.name.clone()).collect(),
             thinking: request.thinking,
+            sampling: request.sampling.cloned().unwrap_or_default(),
             at: tokio::time::Instant::now(),
         }
     }

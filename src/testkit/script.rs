@@ -19,6 +19,8 @@ pub struct Step {
     pub(super) tool_calls: Vec<Call>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) delay_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) pace_ms: Option<u64>,
     /// What goes wrong with the first attempts at this reply, in order.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) faults: Vec<Fault>,
@@ -121,6 +123,12 @@ impl Step {
     /// Waits this long first.
     pub fn after(mut self, delay: Duration) -> Self {
         self.delay_ms = Some(delay.as_millis() as u64);
+        self
+    }
+
+    /// Waits this long after each word of its text. Behind a server the text still comes at once.
+    pub fn paced(mut self, delay: Duration) -> Self {
+        self.pace_ms = Some(delay.as_millis() as u64);
         self
     }
 

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Fault, Scene, ScriptedModel, model::Performance};
-use crate::protocol::{Message, Part, ToolCall, ToolResult};
+use crate::protocol::{Content, Message, Part, Sampling, ToolCall, ToolResult};
 
 /// A running server. Dropping it stops it from accepting connections.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ enum ChatMessage {
         content: String,
     },
     User {
-        content: String,
+        content: UserContent,
     },
     Assistant {
         content: Option<String>,
@@ -77,6 +77,28 @@ enum ChatMessage {
         tool_call_id: String,
         content: String,
     },
+}
+
+/// Text, or parts of which only the text is kept.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum UserContent {
+    Text(String),
+    Parts(Vec<Value>),
+}
+
+impl From<UserContent> for Content {
+    fn from(content: UserContent) -> Self {
+        let text = |part: &Value| {
+            part["text"]
+                .as_str()
+                .map_or_else(|| format!("[{}]", part["type"]), Into::into)
+        };
+        match content {
+            UserContent::Text(text) => text.into(),
+            UserContent::Parts(parts) => Vec::from_iter(parts.iter().map(text)).join("\n").into(),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -145,6 +167,7 @@ impl From<ChatRequest> for Scene {
             messages: messages.into_iter().map(Arc::new).collect(),
             tools: names.map(String::from).collect(),
             thinking: None,
+            sampling: Sampling::new(),
             at: tokio::time::Instant::now(),
         }
     }

@@ -11,10 +11,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use super::{PathGrant, Processes, SecretSource, Secrets};
-use crate::protocol::{Content, ContentPart, Media, Place, RunId};
+use crate::protocol::{Media, Place, RunId};
 
 /// Why a tool call failed. The model reads its message.
 pub type ToolError = Box<dyn std::error::Error + Send + Sync>;
@@ -35,7 +36,7 @@ pub(crate) struct ToolEnvironment {
     /// `None` for a subagent without `write`, which has no use for them.
     pub stamps: Option<Mutex<Stamps>>,
     /// What calls have [attached](ToolContext::attach) to their results, by their numbers.
-    pub attachments: Mutex<Vec<(u32, ContentPart)>>,
+    pub attachments: Mutex<Vec<(u32, Media)>>,
 }
 
 impl ToolEnvironment {
@@ -173,34 +174,22 @@ impl ToolContext {
             .remove(&self.call)
     }
 
-    /// The result of this call: `text`, and then whatever it has attached.
-    pub(crate) fn result(&self, text: String) -> Content {
+    /// Takes what this call has attached.
+    pub(crate) fn attachments(&self) -> Vec<Media> {
         let mut all = self.environment.attachments.lock();
-        let mut own = all
-            .extract_if(.., |(call, _)| *call == self.call)
-            .peekable();
-        if own.peek().is_none() {
-            return text.into();
-        }
-        let text = (!text.is_empty()).then(|| ContentPart::Text(text.into()));
-        text.into_iter().chain(own.map(|(_, part)| part)).collect()
+        let own = all.extract_if(.., |(call, _)| *call == self.call);
+        own.map(|(_, media)| media).collect()
     }
 
-    /// Adds an image to the result of this call, after its text. A model that is sent only text gets
-    /// a note in its place.
-    pub fn attach_image(&self, image: Media) {
-        self.environment
-            .attachments
-            .lock()
-            .push((self.call, ContentPart::Image(image)));
+    /// Adds an image or a PDF to the result of this call. This needs the feature `media`. A file that
+    /// cannot be sent makes the result an error that names it.
+    pub fn attach(&self, media: Media) {
+        self.environment.attachments.lock().push((self.call, media));
     }
 
-    /// The same for a document.
-    pub fn attach_document(&self, document: Media) {
-        self.environment
-            .attachments
-            .lock()
-            .push((self.call, ContentPart::Document(document)));
+    /// The [context](crate::Task::context) of the task that the call works for.
+    pub fn context<T: DeserializeOwned>(&self) -> Result<T, ToolError> {
+        Ok(self.place().context()?)
     }
 
     /// The session and subagent that made the call.

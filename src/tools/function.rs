@@ -73,39 +73,22 @@ where
         Box::pin(async move {
             let arguments = arguments::parse(arguments, &self.definition.parameters)?;
             let output = (self.function)(cx.clone(), arguments).await?;
-            match as_content(&output) {
-                Some(content) => Ok(attach_media(&cx, &content)),
-                None => into_text(output),
-            }
+            let Some((media, text)) = as_content(&output).as_ref().map(Content::split) else {
+                return into_text(output);
+            };
+            media.into_iter().for_each(|it| cx.attach(it));
+            Ok(text)
         })
     }
 }
 
 fn as_content(output: &dyn Any) -> Option<Content> {
-    let part = |media: &Media| match media.media_type.starts_with("image/") {
-        true => ContentPart::Image(media.clone()),
-        false => ContentPart::Document(media.clone()),
-    };
-    let single = output
-        .downcast_ref()
+    let media = output
+        .downcast_ref::<Media>()
         .cloned()
-        .or_else(|| output.downcast_ref().map(part));
-    single
-        .map(|part| Content::from_iter([part]))
-        .or_else(|| output.downcast_ref().cloned())
-}
-
-/// Attaches the images and documents of `content` to the call's result, and gives its text.
-fn attach_media(cx: &ToolContext, content: &Content) -> String {
-    let mut texts = Vec::new();
-    for part in content.parts().into_owned() {
-        match part {
-            ContentPart::Text(text) => texts.push(text),
-            ContentPart::Image(image) => cx.attach_image(image),
-            ContentPart::Document(document) => cx.attach_document(document),
-        }
-    }
-    texts.join("\n")
+        .map(ContentPart::from);
+    let part = media.or_else(|| output.downcast_ref().cloned());
+    (part.map(|part| Content::from_iter([part]))).or_else(|| output.downcast_ref().cloned())
 }
 
 fn into_text(mut output: impl Serialize + 'static) -> Result<String, ToolError> {

@@ -6,6 +6,7 @@ mod context;
 mod function;
 #[cfg(feature = "mcp")]
 mod mcp;
+pub(crate) mod media;
 mod output;
 mod path_grant;
 mod process_table;
@@ -26,10 +27,10 @@ pub use context::{ToolContext, ToolError};
 pub use function::tool_fn;
 #[cfg(feature = "mcp")]
 pub use mcp::McpServers;
-pub(crate) use output::cut;
+pub(crate) use output::fit;
 pub(crate) use path_grant::PathGrant;
 pub(crate) use processes::Processes;
 pub(crate) use secrets::{SecretSource, Secrets};
 pub use source::{Listing, ToolSource};
-pub use tool::{InOrder, Tool, ToolFuture};
+pub use tool::{InOrder, Limited, Tool, ToolFuture};
 pub(crate) use worktree::{Git, Worktree};

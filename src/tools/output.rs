@@ -1,17 +1,35 @@
 //! How much of a tool's output reaches the model.
 
 use memchr::{memchr, memchr_iter, memrchr, memrchr_iter};
+use serde::de::IgnoredAny;
 
 use crate::protocol::text;
 
 pub(super) const MAX_LINES: usize = 2000;
 pub(super) const MAX_BYTES: usize = 50 * 1024;
 
-/// Cuts `output` to the limits, and says what was left out.
-pub(crate) fn cut(output: String) -> String {
-    let kept = first_lines(&output, MAX_LINES);
+/// Cuts `output` to `limit` bytes, or else to the usual limits, and says what was left out. JSON that is cut
+/// is an error, since its start could pass for the whole.
+pub(crate) fn fit(output: String, limit: Option<usize>) -> Result<String, String> {
+    let kept = limit.map_or_else(
+        || first_lines(&output, MAX_LINES),
+        |limit| text::head(&output, limit),
+    );
     if kept.len() == output.len() {
-        return output;
+        return Ok(output);
+    }
+    if output.trim_start().starts_with(['{', '['])
+        && serde_json::from_str::<IgnoredAny>(&output).is_ok()
+    {
+        let (bytes, limit) = (output.len(), limit.unwrap_or(MAX_BYTES));
+        return match bytes <= limit {
+            true => Ok(output),
+            false => Err(format!(
+                "[The call has run, but its JSON has {bytes} bytes and the limit is {limit}. This is only the \
+                 start of it. Ask for less to see the rest.]\n{}",
+                text::head(&output, limit)
+            )),
+        };
     }
     let note = format!(
         "Cut: this is the first {} of {} bytes, {} of {} lines. Ask for less to see the rest.",
@@ -20,7 +38,7 @@ pub(crate) fn cut(output: String) -> String {
         count_lines(kept),
         count_lines(&output),
     );
-    with_note(kept.to_owned(), &note)
+    Ok(with_note(kept.to_owned(), &note))
 }
 
 /// The first whole lines of `all`, at most `lines` and [`MAX_BYTES`]; or the start of the first

@@ -24,6 +24,19 @@ pub trait Tool: Send + Sync + 'static {
         false
     }
 
+    /// The most bytes of a result's text that reach the model. `None` is 50 KiB or 2,000 lines.
+    fn max_output_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// This tool, with its own [limit](Self::max_output_bytes) on a result.
+    fn output_limit(self, bytes: usize) -> Limited<Self>
+    where
+        Self: Sized,
+    {
+        Limited(self, bytes)
+    }
+
     /// This tool, marked as one that [changes things](Self::changes_things).
     ///
     /// ```
@@ -56,6 +69,32 @@ impl<T: Tool> Tool for InOrder<T> {
     fn changes_things(&self) -> bool {
         true
     }
+
+    fn max_output_bytes(&self) -> Option<usize> {
+        self.0.max_output_bytes()
+    }
+}
+
+/// What [`Tool::output_limit`] returns.
+#[derive(Debug)]
+pub struct Limited<T>(T, usize);
+
+impl<T: Tool> Tool for Limited<T> {
+    fn definition(&self) -> Arc<ToolDefinition> {
+        self.0.definition()
+    }
+
+    fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
+        self.0.call(cx, arguments)
+    }
+
+    fn changes_things(&self) -> bool {
+        self.0.changes_things()
+    }
+
+    fn max_output_bytes(&self) -> Option<usize> {
+        Some(self.1)
+    }
 }
 
 impl<T: Tool + ?Sized> Tool for Arc<T> {
@@ -69,5 +108,9 @@ impl<T: Tool + ?Sized> Tool for Arc<T> {
 
     fn changes_things(&self) -> bool {
         (**self).changes_things()
+    }
+
+    fn max_output_bytes(&self) -> Option<usize> {
+        (**self).max_output_bytes()
     }
 }

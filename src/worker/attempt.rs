@@ -12,13 +12,15 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep_until};
-use tracing::{Instrument, field::Empty};
+use tracing::{Instrument, Span};
 
-use super::run::Run;
+use super::{run::Run, telemetry};
 use crate::{
-    client::Delta,
+    client::Channel,
     environment::Clock,
-    models::{Encoded, Model, ModelError, Price, Reply, Request, Stream, compaction::estimate},
+    models::{
+        Encoded, Model, ModelError, ModelInfo, Price, Reply, Request, Stream, compaction::estimate,
+    },
     protocol::{
         Message, Part, ToolDefinition, Usage,
         session::{Clearance, Progress},
@@ -34,8 +36,10 @@ pub struct Question<'a> {
     /// The length of the system prompt, the messages' text and the tools together.
     pub bytes: usize,
     pub encoded: &'a mut Encoded,
-    /// Whether its text is the turn's, which subscribers see. A summary is nobody's.
-    pub is_streamed: bool,
+    /// Whether it is the turn's own, which subscribers see and the task's fields and schema are for. A summary is not.
+    pub is_turn: bool,
+    /// How many tries at it have failed.
+    pub attempt: u32,
 }
 
 /// One request, which fails if the model stays silent for too long, or at its limit.
@@ -44,22 +48,19 @@ pub async fn attempt(
     question: &mut Question<'_>,
     clearance: Clearance,
 ) -> Result<(Reply, Usage), ModelError> {
-    let span = tracing::info_span!(
-        parent: &run.span,
-        "chat",
-        gen_ai.operation.name = "chat",
-        gen_ai.request.model = &*run.setup.model,
-        gen_ai.usage.input_tokens = Empty,
-        gen_ai.usage.output_tokens = Empty,
-    );
+    let model = question.model.info();
+    let span = telemetry::request_span(&run.span, &run.place, &model.name);
     let (heard, stall) = (
         AtomicBool::new(false),
         Duration::from_millis(clearance.stall_ms),
     );
     let mut listener = Listener {
         run,
-        price: question.model.info().price,
-        turn: question.is_streamed.then_some(clearance.turn),
+        span: &span,
+        model: model.name.clone(),
+        price: model.price,
+        began: Instant::now(),
+        turn: question.is_turn.then_some(clearance.turn),
         heard: &heard,
         usage: Usage::default(),
         sent: question.bytes,
@@ -72,23 +73,16 @@ pub async fn attempt(
             .limit_ms
             .map_or(Duration::MAX, Duration::from_millis),
     );
-    listener.retract();
-    let Question {
-        model,
-        system,
-        messages,
-        tools,
-        encoded,
-        ..
-    } = question;
-    let request = Request::new(
-        &run.place,
-        system,
-        messages,
-        tools,
-        run.setup.thinking,
-        encoded,
-    );
+    run.live_view.retract(&run.port.audience, &run.place);
+    let (setup, model) = (&run.setup, question.model);
+    let mut request = Request::new(&run.place, question.system, question.messages);
+    (request.tools, request.thinking, request.attempt) =
+        (question.tools, setup.thinking, question.attempt);
+    if question.is_turn {
+        request.sampling = Some(&setup.sampling).filter(|it| !it.is_empty());
+        request.output = setup.output.as_ref().filter(|_| !setup.has_late_output);
+    }
+    let request = request.continuing(question.encoded);
     let mut was_silent = false;
     let reply = {
         let mut completion = model.complete(request, &mut listener);
@@ -131,19 +125,31 @@ pub async fn attempt(
         Err(_) if listener.end == End::Cut && !was_silent => listener.end = End::Refused,
         Err(_) => {}
     }
-    let usage = listener.usage;
-    span.record(
-        "gen_ai.usage.input_tokens",
-        usage.tokens().saturating_sub(usage.output),
-    );
-    span.record("gen_ai.usage.output_tokens", usage.output);
-    Ok((reply?, usage))
+    if let Err(error) = &reply {
+        let kind = match error {
+            ModelError::Transient { .. } if was_silent => "timeout",
+            ModelError::Transient {
+                retry_after: Some(_),
+                ..
+            } => "rate_limit",
+            ModelError::Transient { .. } => "transient",
+            ModelError::Overflow(_) => "overflow",
+            ModelError::Fatal(_) => "fatal",
+        };
+        telemetry::fail(&span, kind, &error.to_string());
+    }
+    listener.bill(if reply.is_ok() { "ok" } else { "error" });
+    Ok((reply?, listener.usage))
 }
 
 /// Hears one request out. However that ends, dropping this records its usage.
 struct Listener<'a> {
     run: &'a Run,
+    span: &'a Span,
+    /// The model that has the request, its price, and since when.
+    model: Arc<str>,
     price: Option<Price>,
+    began: Instant,
     turn: Option<u32>,
     heard: &'a AtomicBool,
     /// What the server has reported.
@@ -164,6 +170,8 @@ enum End {
     /// With an error in place of a reply, which providers do not bill.
     Refused,
     Whole,
+    /// It is over, and its usage is on record.
+    Billed,
 }
 
 impl Listener<'_> {
@@ -186,39 +194,50 @@ impl Listener<'_> {
         usage
     }
 
-    fn publish(&self, turn: u32, reset: bool, text: &str) {
-        for feed in [&self.run.port.deltas, &self.run.live_view.deltas] {
-            feed.send(|| Delta {
-                subagent_id: self.run.id.subagent,
-                generation: self.run.place.generation,
-                turn,
-                reset,
-                text: text.into(),
-            });
+    fn bill(&mut self, outcome: &str) {
+        let mut usage = self.usage_in_full();
+        if !(usage.cost.is_normal() && usage.cost > 0.0) {
+            usage.cost = self.price.map_or(0.0, |price| price.of(&usage));
         }
+        telemetry::request_ended(self.span, &self.model, outcome, &usage, self.began);
+        self.run.tell(Progress::Used(self.model.clone(), usage));
+        self.end = End::Billed;
     }
 
-    /// Tells subscribers to forget a reply that broke off. It stays the output until there is more.
-    fn retract(&self) {
-        let mut draft = self.run.live_view.draft.lock();
-        if let Some(turn) = draft.turn.take() {
-            self.publish(turn, true, "");
+    fn write(&mut self, channel: Channel, delta: &str) {
+        self.unseen(delta.len());
+        if let Some(turn) = self.turn.filter(|_| !delta.is_empty()) {
+            let Run {
+                live_view,
+                port,
+                place,
+                ..
+            } = self.run;
+            live_view.write(&port.audience, place, turn, channel, delta);
         }
     }
 }
 
 impl Stream for Listener<'_> {
     fn text(&mut self, delta: &str) {
-        self.unseen(delta.len());
-        let Some(turn) = self.turn.filter(|_| !delta.is_empty()) else {
-            return;
-        };
-        let mut draft = self.run.live_view.draft.lock();
-        if draft.turn.replace(turn).is_none() {
-            draft.text.clear();
+        self.write(Channel::Text, delta);
+    }
+
+    fn reasoning(&mut self, delta: &str) {
+        self.write(Channel::Reasoning, delta);
+    }
+
+    fn model(&mut self, model: &ModelInfo) {
+        // One that has said nothing has cost nothing.
+        if self.end == End::CutInReply {
+            self.bill("error");
+            self.run
+                .live_view
+                .retract(&self.run.port.audience, &self.run.place);
         }
-        draft.text.push_str(delta);
-        self.publish(turn, false, delta);
+        (self.model, self.price, self.began) = (model.name.clone(), model.price, Instant::now());
+        (self.usage, self.received, self.end) = (Usage::default(), 0, End::Cut);
+        self.heard.store(true, Relaxed);
     }
 
     fn usage(&mut self, usage: Usage) {
@@ -239,10 +258,8 @@ impl Stream for Listener<'_> {
 
 impl Drop for Listener<'_> {
     fn drop(&mut self) {
-        let mut usage = self.usage_in_full();
-        if !(usage.cost.is_normal() && usage.cost > 0.0) {
-            usage.cost = self.price.map_or(0.0, |price| price.of(&usage));
+        if self.end != End::Billed {
+            self.bill("cut");
         }
-        self.run.tell(Progress::Used(usage));
     }
 }

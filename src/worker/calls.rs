@@ -2,22 +2,27 @@
 
 use std::{collections::VecDeque, mem::replace, panic, sync::Arc, time::Duration};
 
-use tokio::{task::JoinSet, time::timeout};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, timeout},
+};
 use tracing::Instrument;
 
 use super::{
     conversation::Conversation,
     run::{Run, TaskGuard},
     stop::Stop,
+    telemetry,
 };
 use crate::{
-    environment::{Action, CallEffect, Offered, Verdict, judge},
+    environment::{Action, CallEffect, Offered, Passage, PassageKind, Verdict, judge},
     protocol::{
-        Answer, CallState, Entry, ProposedCall, ToolCall, ToolDefinition, ToolResult, notes,
+        Answer, CallState, Content, Entry, ProposedCall, ToolCall, ToolDefinition, ToolResult,
+        notes,
         session::{Ask, CallEnd, CallStart, Directive, Progress},
         text,
     },
-    tools::{self, ToolContext, ToolEnvironment},
+    tools::{self, ToolContext, ToolEnvironment, ToolError},
 };
 
 /// How many calls of one reply work at once. Those that only wait are not counted.
@@ -112,13 +117,7 @@ impl Toolset {
                 run.tell(Progress::HoldBack(held_back));
             }
             for call in ready {
-                let span = tracing::info_span!(
-                    parent: &run.span,
-                    "execute_tool",
-                    gen_ai.operation.name = "execute_tool",
-                    gen_ai.tool.name = call.call.name,
-                    gen_ai.tool.call.id = call.call.id,
-                );
+                let span = telemetry::tool_span(&run.span, &call.call);
                 let (guard, effect) = (self.guard.clone(), call.effect);
                 let task = async move {
                     let _guard = guard;
@@ -179,17 +178,27 @@ impl Toolset {
 impl Call {
     /// Gives the session its result, and then the entries that this adds to the history.
     async fn run(mut self) -> Result<impl Iterator<Item = Entry>, Stop> {
-        let outcome = match self.permit().await? {
-            Ok(offered) => self.invoke(offered).await?,
-            Err(refusal) => Err(refusal),
+        let (permit, began) = (self.permit().await?, Instant::now());
+        let (content, outcome) = match &permit {
+            Ok(offered) => match self.invoke(offered).await? {
+                Ok(content) => (content, "ok"),
+                Err(content) => (content, "tool_error"),
+            },
+            Err(refusal) => (refusal.into(), "refused"),
         };
+        // A model can make up any number of names.
+        let tool = self
+            .tool
+            .as_ref()
+            .map_or("unknown", |it| &it.definition.name);
+        telemetry::tool_ended(tool, outcome, began);
         let end = CallEnd {
             number: self.cx.call(),
             tool: text::head(&self.call.name, 64).into(),
             result: ToolResult {
                 call_id: self.call.id,
-                is_error: outcome.is_err(),
-                content: self.cx.result(outcome.unwrap_or_else(|error| error)),
+                is_error: outcome != "ok",
+                content,
             },
             file: self.cx.stamped_file(),
             was_wait: self.effect == CallEffect::Waits,
@@ -276,7 +285,7 @@ impl Call {
             .map_err(Stop::refused)
     }
 
-    async fn invoke(&self, offered: Offered) -> Result<Result<String, String>, Stop> {
+    async fn invoke(&self, offered: &Offered) -> Result<Result<Content, Content>, Stop> {
         let start = CallStart {
             number: self.cx.call(),
             call_id: self.call.id.clone(),
@@ -300,19 +309,39 @@ impl Call {
                 }),
             None => call.await,
         };
-        // Keys are masked before the cut, which could leave half of one.
-        let fit = |output| {
-            let output = self.cx.mask(output);
-            let output = if offered.is_own {
-                output
-            } else {
-                tools::cut(output)
-            };
-            match self.is_changed {
-                true => notes::changed_arguments(&self.call.arguments) + &output,
-                false => output,
-            }
-        };
-        Ok(outcome.map(fit).map_err(|error| fit(error.to_string())))
+        Ok(self.finish(offered, outcome).await)
+    }
+
+    /// What the model gets of a call's outcome.
+    async fn finish(
+        &self,
+        offered: &Offered,
+        outcome: Result<String, ToolError>,
+    ) -> Result<Content, Content> {
+        let mut is_error = outcome.is_err();
+        // Keys and whatever a guardrail looks for go before the cut, which could leave half of one.
+        let mut text = self
+            .cx
+            .mask(outcome.unwrap_or_else(|error| error.to_string()));
+        let (env, mut media) = (&self.run.port.env, self.cx.attachments());
+        if env.screens(!media.is_empty()) {
+            let kind = PassageKind::ToolResult(self.call.name.as_str().into());
+            let passage = Passage::new(&self.run.place, kind, Content::compose(media, text.into()));
+            let withheld = |why| format!("The call has run, but its result is withheld: {why}");
+            (media, text) = Box::pin(env.admit(passage))
+                .await
+                .map_err(withheld)?
+                .split();
+        }
+        if !offered.is_own {
+            let fitted = tools::fit(text, offered.tool.max_output_bytes());
+            is_error |= fitted.is_err();
+            text = fitted.unwrap_or_else(|cut| cut);
+        }
+        if self.is_changed {
+            text.insert_str(0, &notes::changed_arguments(&self.call.arguments));
+        }
+        let content = Content::compose(media, text.into());
+        if is_error { Err(content) } else { Ok(content) }
     }
 }

@@ -115,7 +115,8 @@ impl Context {
             bytes: transcript.system.len() + message_bytes + self.toolset.bytes,
             tools: &self.toolset.definitions,
             encoded: &mut self.encoded,
-            is_streamed: true,
+            is_turn: true,
+            attempt: 0,
         };
         let asked = request::ask(run, question).await;
         self.is_in_step = false;
@@ -141,7 +142,8 @@ impl Context {
             messages: &[message.into()],
             tools: &[],
             encoded: &mut Encoded::default(),
-            is_streamed: false,
+            is_turn: false,
+            attempt: 0,
         };
         let asked = request::ask(&self.conversation.run, question).await;
         self.is_in_step = false;

@@ -144,7 +144,7 @@ impl Conversation {
     }
 
     fn record(&mut self, entries: Vec<Entry>, output: &str, calls: usize) {
-        take(&mut *self.run.live_view.draft.lock());
+        self.run.live_view.take_text();
         self.apply(entries.iter().cloned());
         let output = output.into();
         self.run.tell(Progress::Replied {

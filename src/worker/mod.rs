@@ -18,6 +18,7 @@ mod request;
 mod run;
 mod start;
 mod stop;
+pub(crate) mod telemetry;
 mod work;
 
 pub use context::Context;

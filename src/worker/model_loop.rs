@@ -120,8 +120,8 @@ fn shorten_first_prompt(cx: &mut Context) -> bool {
     let mut lengths = cx
         .messages()
         .iter()
-        .filter_map(|it| it.typed())
-        .map(str::len);
+        .filter(|it| it.typed().is_some())
+        .map(|it| it.bytes());
     let first = lengths.next().unwrap_or_default();
     let is_cause =
         cx.task_index() > 0 && first > HARMLESS_MESSAGE_BYTES && lengths.all(|it| it <= first);

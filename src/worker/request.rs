@@ -59,6 +59,7 @@ pub async fn ask(
                 retry_after,
             }) => (message, retry_after),
         };
+        question.attempt += 1;
         tracing::warn!(parent: &run.span, error = message, "a model request failed");
         match retry_after {
             Some(pause) if pause > LONGEST_PAUSE => {
@@ -95,7 +96,7 @@ async fn clear(run: &Run, question: &Question<'_>, seed: u64) -> Result<Clearanc
             Box::pin(judge(&env.options.policies, &run.place, action)).await
         {
             return Err(Stop::because(
-                Reason::ModelError,
+                Reason::Denied,
                 format!("the host denied the request: {why}"),
             ));
         }

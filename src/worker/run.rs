@@ -7,7 +7,7 @@ use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::stop::Stop;
+use super::{stop::Stop, telemetry};
 use crate::{
     client::{Client, LiveView, SessionPort, ToolCaller},
     protocol::{
@@ -45,23 +45,11 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn new(
-        launch: Launch,
-        port: Arc<SessionPort>,
-        works_for: Option<Arc<Self>>,
-        session_span: &Span,
-    ) -> Self {
-        let place = launch.place;
+    pub fn new(launch: Launch, port: Arc<SessionPort>, works_for: Option<Arc<Self>>) -> Self {
+        let (place, caller) = (launch.place, port.take_caller(launch.run.run));
+        let parent = caller.as_ref().or(works_for.as_ref().map(|it| &it.span));
         Self {
-            span: tracing::info_span!(
-                parent: works_for.as_ref().map_or(session_span, |parent| &parent.span),
-                "invoke_agent",
-                gen_ai.operation.name = "invoke_agent",
-                gen_ai.agent.name = &*place.agent,
-                gen_ai.agent.id = %place.subagent,
-                gen_ai.conversation.id = %place.session,
-                generation = place.generation,
-            ),
+            span: telemetry::agent_span(parent, &place, &launch.setup),
             id: launch.run,
             place,
             setup: launch.setup,

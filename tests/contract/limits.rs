@@ -26,7 +26,8 @@ fn the_defaults_are_the_documented_ones() {
     let expected = json!({
         "maxConcurrentSubagents": 4, "maxConversations": 100, "maxTasksPerCall": 8, "maxDepth": 5,
         "timeoutMs": 1_800_000, "maxTurns": 100, "maxRequests": 2000, "maxTokens": null,
-        "maxCostUsd": null, "completionNotify": "auto", "stallTimeoutMs": 300_000,
+        "maxCostUsd": null, "maxSessionTokens": null, "maxSessionCostUsd": null,
+        "completionNotify": "auto", "stallTimeoutMs": 300_000,
     });
     assert_eq!(json!(Limits::default()), expected);
 }

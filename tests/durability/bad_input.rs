@@ -380,7 +380,8 @@ async fn a_damaged_record_is_not_taken_for_a_torn_line() {
     let journal = fs::read_to_string(rig.journal("s")).unwrap();
     let start: String = journal.split_inclusive('\n').take(2).collect();
     let mut zeroed = journal.clone();
-    zeroed.replace_range(500..512, &"\0".repeat(12));
+    let sector_end = (journal.find('\n').unwrap() + 30).next_multiple_of(512);
+    zeroed.replace_range(sector_end - 12..sector_end, &"\0".repeat(12));
     for damaged in [start.replace("\"label\"", "label"), zeroed] {
         fs::write(rig.journal("s"), &damaged).unwrap();
         assert_refused(rig.try_open("s").await, Code::Archive, "line 2 is damaged");

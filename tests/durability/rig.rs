@@ -11,8 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use subagent::{
-    Agent, Archive, Code, Media, Report, Result, Session, Subagent, Supervisor, SupervisorBuilder,
-    Task,
+    Agent, Archive, Code, Report, Result, Session, Subagent, Supervisor, SupervisorBuilder, Task,
     store::Fact,
     testkit::{FaultyDisk, Scene, ScriptedModel, Step, kill_session, script},
     tool_fn,
@@ -73,7 +72,7 @@ impl Rig {
         let effects = self.effects.clone();
         let act = tool_fn("act", "Acts.", move |cx, Act { name }| {
             if name == "draw" {
-                cx.attach_image(Media::new("image/png", *b"PNG"));
+                cx.attach(subagent::testkit::samples::image());
             }
             effects.lock().push(name.clone());
             async move {

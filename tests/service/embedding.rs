@@ -325,7 +325,7 @@ async fn the_policy_sees_every_depth_and_a_hook_that_fails_denies_only_that_call
     assert_eq!(runs(), 0);
     assert_ended(
         &session.run(Task::new("scout", "look")).await.unwrap(),
-        Reason::ModelError,
+        Reason::Denied,
         "no scouts",
     );
 }

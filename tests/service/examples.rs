@@ -1,6 +1,6 @@
 //! The examples, as programs.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -95,14 +95,8 @@ async fn the_service_finishes_every_task_across_a_restart_with_no_call_lost_or_r
         .send()
         .await
         .unwrap();
-    assert!(
-        stream
-            .chunk()
-            .await
-            .unwrap()
-            .unwrap()
-            .starts_with(b"data: {\"subagentId\":\"sub-1\"")
-    );
+    while !String::from_utf8_lossy(&stream.chunk().await.unwrap().unwrap()).contains(r#""text":"#) {
+    }
 
     kill_process(
         Pid::from_raw(service.process.id().unwrap() as i32).unwrap(),
@@ -126,10 +120,82 @@ async fn the_service_finishes_every_task_across_a_restart_with_no_call_lost_or_r
         );
         assert_eq!(
             ledger(tenant),
-            String::from_iter(orders.map(|order| format!("refunded {order}\n")))
+            String::from_iter(orders.map(|order| format!("refunded {order} for a guest\n")))
         );
         assert!(
             service.json("GET", &format!("{tenant}/usage"), "").await["output"].as_u64() > Some(0)
         );
     }
+}
+
+#[tokio::test]
+async fn the_services_stream_reconnects_in_mid_answer_and_loses_no_word() {
+    let data = tempfile::tempdir().unwrap();
+    let service = Service::start(data.path()).await;
+    service
+        .json("POST", "acme/tasks", "Refund 1 2 to 4242424242424242")
+        .await;
+    let (mut turns, mut last_id, mut connections) =
+        (BTreeMap::<u64, String>::new(), String::new(), 0);
+    'reconnecting: loop {
+        connections += 1;
+        let request = service
+            .request("GET", "acme/tasks/sub-1/stream")
+            .header("last-event-id", &last_id);
+        let (mut stream, mut unread) = (request.send().await.unwrap(), String::new());
+        while let Some(chunk) = stream.chunk().await.unwrap() {
+            unread += str::from_utf8(&chunk).unwrap();
+            while let Some(end) = unread.find('\n') {
+                let line = String::from_iter(unread.drain(..=end));
+                let Some(Ok(update)) = line.strip_prefix("data: ").map(str::parse::<Value>) else {
+                    last_id = line
+                        .strip_prefix("id: ")
+                        .map_or(last_id, |id| id.trim().into());
+                    continue;
+                };
+                let Some(words) = update["text"]["text"].as_str() else {
+                    continue;
+                };
+                let text = turns
+                    .entry(update["text"]["turn"].as_u64().unwrap())
+                    .or_default();
+                let is_first = text.is_empty();
+                if update["text"]["reset"] == true {
+                    text.clear();
+                }
+                *text += words;
+                if is_first {
+                    continue 'reconnecting;
+                }
+            }
+        }
+        break;
+    }
+    let expected = [
+        "Refunding order 1. ",
+        "Refunding order 2. ",
+        "I refunded 2 orders.",
+    ];
+    assert_eq!(
+        (
+            Vec::from_iter(turns.values().map(String::as_str)),
+            connections
+        ),
+        (expected.into(), 4)
+    );
+
+    let transcript = service.json("GET", "acme/tasks/sub-1/transcript", "").await;
+    assert_eq!(transcript[0]["user"], "Refund 1 2 to [card]");
+    let metrics = service
+        .request("GET", "metrics")
+        .send()
+        .await
+        .unwrap()
+        .text()
+        .await
+        .unwrap();
+    assert!(
+        metrics.contains(r#"subagent_requests_total{model="scripted/usual",outcome="ok"} 3"#),
+        "{metrics}"
+    );
 }

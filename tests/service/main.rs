@@ -4,12 +4,20 @@
 mod common;
 mod embedding;
 mod examples;
+mod fallback;
+mod guardrails;
 mod keys;
+mod media;
+mod money;
+mod operations;
 mod providers;
 mod real_model;
 mod returning;
 mod stores;
+mod streams;
 mod supervision;
+mod tasks;
+mod testing;
 mod workers;
 mod worktrees;
 
@@ -103,4 +111,41 @@ fn assert_ended(report: &Report, reason: Reason, says: &str) {
         "{failure}"
     );
     assert!(failure.contains(says), "{failure}");
+}
+
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(
+    result: subagent::Result<T>,
+    code: subagent::Code,
+    says: &str,
+) {
+    let error = result.unwrap_err();
+    assert!(
+        error.code == code && error.message.contains(says),
+        "{error:?}"
+    );
+}
+
+/// Kills `session`, opens it again and continues its work.
+async fn crash_and_continue(supervisor: &Supervisor, session: &Session) -> Session {
+    subagent::testkit::kill_session(session).await;
+    let session = supervisor.session("test").await.unwrap();
+    session.continue_interrupted().await.unwrap();
+    session
+}
+
+fn last_request(model: &ScriptedModel) -> Arc<subagent::testkit::Scene> {
+    model.log().requests.pop().unwrap()
+}
+
+/// All the files beneath `folder`, end to end.
+fn stored(folder: &std::path::Path) -> String {
+    let paths = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|it| it.unwrap().path());
+    let contents = paths.map(|path| match path.is_dir() {
+        true => stored(&path),
+        false => String::from_utf8_lossy(&std::fs::read(path).unwrap()).into_owned(),
+    });
+    contents.collect()
 }

@@ -187,3 +187,32 @@ async fn the_word_comes_back_through_two_levels() {
     ];
     assert!(successes(2, &tasks).await >= 1);
 }
+
+#[tokio::test]
+#[ignore = "needs scripts/local-model/serve"]
+async fn structured_output_needs_no_second_try() {
+    #[derive(Debug, serde::Deserialize, schemars::JsonSchema)]
+    struct Capital {
+        city: String,
+        #[expect(dead_code, reason = "only its shape matters")]
+        is_coastal: Option<bool>,
+    }
+    let provider = Provider::new("local", Api::ChatCompletions, &(server() + "/v1")).unwrap();
+    let model = provider
+        .model("smol")
+        .sampling(subagent::Sampling::new().temperature(0.0).max_tokens(100));
+    let (_supervisor, session) = open(Supervisor::builder().model(model)).await;
+    for (country, city) in [("France", "Paris"), ("Japan", "Tokyo"), ("Italy", "Rome")] {
+        let agent = Agent::new("atlas", "You are a helpful assistant.").tools([""; 0]);
+        let task =
+            Task::of(agent, format!("What is the capital of {country}?")).output::<Capital>();
+        let report = session.run(task).await.unwrap();
+        assert_eq!(
+            (
+                &*report.value::<Capital>().unwrap().city,
+                report.activity.model_turns
+            ),
+            (city, 1)
+        );
+    }
+}

@@ -387,7 +387,6 @@ async fn the_programs_log_shows_spans_that_follow_the_tree() {
     let log = std::fs::read_to_string(file.path()).unwrap();
     let line = log.lines().find(|line| line.contains("ended")).unwrap();
     let order = [
-        "session{",
         "gen_ai.agent.id=main",
         "gen_ai.agent.id=sub-1",
         "gen_ai.agent.id=sub-2",

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use subagent::{
-    Content, ContentPart, Media, Message, Part, ToolCall,
-    testkit::{self, Scene},
+    Message, Part, ToolCall, testkit,
     worker::{Context, ModelLoop, Stop, Work, Worker},
 };
 
@@ -221,37 +220,4 @@ async fn a_worker_that_drops_a_step_fails_and_its_call_is_not_run_again() {
         .unwrap();
     assert_ended(&report, Reason::Crashed, "had been dropped");
     assert_eq!(runs.load(SeqCst), 1);
-}
-
-#[tokio::test]
-async fn a_tools_images_and_documents_reach_the_model_also_after_a_crash() {
-    let parts = || {
-        [
-            ContentPart::Text("Sales:".into()),
-            ContentPart::Image(Media::new("image/png", [0, 255, 10])),
-            ContentPart::Document(Media::new("application/pdf", *b"%PDF")),
-        ]
-    };
-    let chart = tool_fn("chart", "Draws.", move |_, (): ()| async move {
-        Ok(Content::from_iter(parts()))
-    });
-    let (model, storage) = (ScriptedModel::new(), tempfile::tempdir().unwrap());
-    let (supervisor, session) = open(builder(&model).tool(chart).archive(storage.path())).await;
-    session
-        .spawn(task([call("chart"), Step::hang()]))
-        .await
-        .unwrap();
-    model.until(|log| log.requests.len() == 2).await;
-    testkit::kill_session(&session).await;
-    let session = supervisor.session("test").await.unwrap();
-    session.continue_interrupted().await.unwrap();
-    model.until(|log| log.requests.len() == 3).await;
-
-    let seen = |scene: &Scene| match &*scene.messages[2] {
-        Message::Results(results) => results[0].content.parts().into_owned(),
-        other => panic!("{other:?}"),
-    };
-    for request in &model.log().requests[1..] {
-        assert_eq!(seen(request), parts());
-    }
 }

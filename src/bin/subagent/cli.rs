@@ -121,6 +121,9 @@ pub struct RunArgs {
     /// Run this agent [default: the session's last, or one with every granted tool, which may delegate]
     #[arg(long, value_name = "NAME")]
     pub agent: Option<String>,
+    /// Add an image or a PDF to the task; may be repeated
+    #[arg(long, value_name = "FILE", requires = "task")]
+    pub attach: Vec<PathBuf>,
     /// Print one event a line; the last has `status` and `output`
     #[arg(long)]
     pub json: bool,

@@ -8,7 +8,7 @@ use serde_json::{
     Value, json,
     value::{RawValue, to_raw_value},
 };
-use subagent::{Answer, Code, Delegation, Missed, Session, Snapshot};
+use subagent::{Answer, Code, Delegation, Missed, Session, Snapshot, SubagentId};
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::{
@@ -207,6 +207,7 @@ impl Server {
             }
             // In line, so that its events cover every request that follows it.
             "subscribe" => return self.subscribe(id).await,
+            "stream" => self.stream(params).await,
             _ if self.calls.len() >= MAX_IN_PROGRESS => {
                 Err(Code::Busy.with("too many requests are in progress").into())
             }
@@ -222,6 +223,37 @@ impl Server {
         if let Some(id) = id {
             self.output.send(&response(id, outcome));
         }
+    }
+
+    async fn stream(&mut self, params: Value) -> Outcome {
+        #[derive(Default, Deserialize)]
+        #[serde(deny_unknown_fields, rename_all = "camelCase")]
+        struct Params {
+            subagent_id: Option<SubagentId>,
+            after: Option<u64>,
+        }
+        let wrong = |error| {
+            failure(
+                INVALID_PARAMS,
+                format!("`stream` takes {{subagentId?, after?}}: {error:.200}"),
+            )
+        };
+        let params =
+            serde_json::from_value::<Option<Params>>(params).map_err(|it| wrong(it.to_string()))?;
+        let Params { subagent_id, after } = params.unwrap_or_default();
+        let mut updates = match subagent_id {
+            Some(id) => self.session.subagent(id).stream(after).await?,
+            None => self.session.stream(after).await?,
+        };
+        self.subscription.shutdown().await;
+        let output = self.output.clone();
+        self.subscription.spawn(async move {
+            while let Some(update) = updates.next().await {
+                output.send(&json!({"jsonrpc": "2.0", "method": "update", "params": update}));
+                output.has_room().await;
+            }
+        });
+        success(json!({}))
     }
 
     async fn subscribe(&mut self, id: Option<Value>) {
@@ -293,7 +325,7 @@ async fn call(session: Session, method: String, params: Value) -> Outcome {
             return success(json!({}));
         }
         _ => {
-            let known = "delegate, subagent, pi_subagent, user, notices, questions, answer, snapshot, restore, subscribe, $/cancelRequest";
+            let known = "delegate, subagent, pi_subagent, user, notices, questions, answer, snapshot, restore, subscribe, stream, $/cancelRequest";
             return Err(failure(
                 METHOD_NOT_FOUND,
                 format!("there is no method {method:.80?}; the methods: {known}"),

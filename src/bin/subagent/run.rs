@@ -1,7 +1,9 @@
 //! `subagent run`: one task, to its end.
 
 use std::{
+    fs::File,
     io::{self, BufRead, IsTerminal, Read},
+    path::Path,
     process::ExitCode,
     sync::mpsc,
     thread,
@@ -10,7 +12,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use subagent::{Answer, Joined, Report, Session, SessionId, Status, SubagentId, Task, WaitFor};
+use subagent::{
+    Answer, Joined, Media, Report, Session, SessionId, Status, SubagentId, Task, WaitFor,
+};
 
 use crate::{
     cli::{Common, RunArgs},
@@ -24,6 +28,8 @@ use crate::{
 
 /// More than any prompt may be.
 const MOST_STDIN: u64 = 2 << 20;
+/// More than any attachment may be.
+const MOST_ATTACHMENT: u64 = 51 << 20;
 /// How long after `--timeout` the process ends even if nobody reads its output.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 /// How long a pipe may stay silent before the task goes without it. Many programs leave their
@@ -122,10 +128,25 @@ fn task(prompt: String, args: &RunArgs, deadline: Option<Instant>) -> Result<Tas
             piped => format!("{prompt}\n\n{piped}"),
         },
     };
-    Ok(match &args.agent {
+    let task = match &args.agent {
         Some(agent) => Task::new(agent, prompt),
         None => Task::main(prompt),
+    };
+    args.attach.iter().try_fold(task, |task, path| {
+        let media = attachment(path).with_context(|| format!("--attach {}", path.display()))?;
+        Ok(task.attach(media))
     })
+}
+
+fn attachment(path: &Path) -> io::Result<Media> {
+    let mut bytes = Vec::new();
+    File::open(path)?
+        .take(MOST_ATTACHMENT)
+        .read_to_end(&mut bytes)?;
+    Ok(Media::file(
+        &path.file_name().unwrap_or_default().to_string_lossy(),
+        bytes,
+    ))
 }
 
 /// All of stdin, or nothing if it has only white space for longer than `patience`.

@@ -1,5 +1,7 @@
 mod discovery;
 mod failures;
+mod fields;
+mod media;
 mod names;
 mod replies;
 mod requests;
@@ -13,7 +15,7 @@ use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::{
-    Api, Encoded, Model, ModelError, Provider, ProviderModel, Reply, Request, Stream,
+    Api, Collector, Encoded, Model, ModelError, Provider, ProviderModel, Reply, Request,
     wire::{self, Chat, Format, Messages, Reader, Responses},
 };
 use crate::protocol::{Message, Part, Place, SubagentId, Thinking, ToolDefinition, Usage};
@@ -61,24 +63,6 @@ fn sse(events: impl IntoIterator<Item = Value>) -> Vec<u8> {
     events.into_iter().map(event).collect::<String>().into()
 }
 
-#[derive(Debug, Default, PartialEq)]
-struct Heard {
-    text: String,
-    usage: Usage,
-}
-
-impl Stream for Heard {
-    fn text(&mut self, delta: &str) {
-        self.text += delta;
-    }
-
-    fn usage(&mut self, usage: Usage) {
-        self.usage = usage;
-    }
-
-    fn alive(&mut self) {}
-}
-
 type Outcome = Result<Reply, ModelError>;
 
 /// Reads a response's body, which arrives as `chunks`.
@@ -86,7 +70,7 @@ fn read<'a>(
     api: Api,
     model: &ProviderModel,
     chunks: impl IntoIterator<Item = &'a [u8]>,
-) -> (Outcome, Heard) {
+) -> (Outcome, Collector) {
     fn run<'a, F: Format>(
         mut reader: Reader<F>,
         chunks: impl IntoIterator<Item = &'a [u8]>,
@@ -96,7 +80,7 @@ fn read<'a>(
             .try_for_each(|chunk| reader.feed(chunk))?;
         reader.finish()
     }
-    let (profile, mut heard) = (&model.profile, Heard::default());
+    let (profile, mut heard) = (&model.profile, Collector::default());
     let outcome = match api {
         Api::ChatCompletions => run::<Chat>(Reader::new(profile, &mut heard), chunks),
         Api::Responses => run::<Responses>(Reader::new(profile, &mut heard), chunks),
@@ -139,6 +123,7 @@ impl Conversation {
                 ancestors: Vec::new(),
                 agent: "scout".into(),
                 generation: 1,
+                context: None,
             },
             messages: vec![Arc::new(Message::User(prompt.into()))],
             tools: vec![Arc::new(read)],
@@ -152,14 +137,9 @@ impl Conversation {
     }
 
     fn request(&mut self) -> Request<'_> {
-        Request::new(
-            &self.place,
-            "You are a helpful assistant.",
-            &self.messages,
-            &self.tools,
-            self.thinking,
-            &mut self.encoded,
-        )
+        let mut request = Request::new(&self.place, "You are a helpful assistant.", &self.messages);
+        (request.tools, request.thinking) = (&self.tools, self.thinking);
+        request.continuing(&mut self.encoded)
     }
 
     fn body(&mut self, api: Api, model: &ProviderModel) -> bytes::Bytes {
@@ -168,7 +148,7 @@ impl Conversation {
             Api::Responses => wire::encode::<Responses>,
             Api::Messages => wire::encode::<Messages>,
         };
-        encode(&model.profile, &mut self.request())
+        encode(&model.profile, &mut self.request(), None).unwrap()
     }
 
     /// The body, which a strict server accepts.
@@ -179,7 +159,9 @@ impl Conversation {
     }
 
     async fn ask(&mut self, model: &dyn Model) -> Outcome {
-        model.complete(self.request(), &mut Heard::default()).await
+        model
+            .complete(self.request(), &mut Collector::default())
+            .await
     }
 }
 

@@ -250,7 +250,7 @@ async fn block_binding_comes_with_its_beta_header() {
 #[test]
 fn an_open_request_is_small() {
     for api in APIS {
-        let (model, mut heard) = (model(api, "m"), Heard::default());
+        let (model, mut heard) = (model(api, "m"), Collector::default());
         let mut conversation = Conversation::new("Hello.");
         let size = size_of_val(&*model.complete(conversation.request(), &mut heard));
         assert!(size <= 1024, "{api}: {size} bytes");

@@ -5,13 +5,14 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
 };
 
+use base64::{display::Base64Display, prelude::BASE64_STANDARD};
 use serde::{Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::{
     models::{Request, profile::Profile},
     protocol::{
-        Opaque, ToolCall, ToolResult,
+        Content, ContentPart, Media, Opaque, ToolCall, ToolResult,
         text::{as_name, head, is_name},
     },
 };
@@ -67,6 +68,37 @@ impl Body<'_> {
         self
     }
 
+    /// Appends JSON text, then the bytes of `media` in base64.
+    pub fn base64(&mut self, json: &str, media: &Media) -> &mut Self {
+        let data = Base64Display::new(&media.data, &BASE64_STANDARD);
+        self.put(json, &format_args!("{data}"))
+    }
+
+    /// The same as a `data:` URL.
+    pub fn data_url(&mut self, json: &str, media: &Media) -> &mut Self {
+        let data = Base64Display::new(&media.data, &BASE64_STANDARD);
+        self.put(
+            json,
+            &format_args!("data:{};base64,{data}", media.media_type),
+        )
+    }
+
+    /// The parts of `content` with a note for each that the model cannot see, unless all of it is text then.
+    pub fn parts(&self, content: &Content) -> Option<Vec<ContentPart>> {
+        content.media().next()?;
+        let is_seen = |part: &ContentPart| match part {
+            ContentPart::Text(_) => false,
+            ContentPart::Image(_) => self.profile.sees_images,
+            ContentPart::Document(_) => self.profile.sees_documents,
+        };
+        let parts = content.parts();
+        let as_sent = |part: &ContentPart| match is_seen(part) {
+            true => Some(part.clone()),
+            false => Some(ContentPart::Text(non_blank(&part.as_text())?.into())),
+        };
+        (parts.iter().any(is_seen)).then(|| parts.iter().filter_map(as_sent).collect())
+    }
+
     /// The JSON object in `opaque`, if this model made it.
     pub fn own<'o>(&self, opaque: &'o Opaque) -> Option<&'o str> {
         let json = opaque.json.trim();
@@ -106,6 +138,12 @@ pub fn arguments(call: &ToolCall) -> &str {
 /// The content of a result, which some servers refuse if it is empty.
 pub fn content(result: &ToolResult) -> &str {
     non_blank(&result.content).unwrap_or("(no output)")
+}
+
+/// The name of a document, which OpenAI requires, and by which it tells the type.
+pub fn file_name(media: &Media) -> String {
+    let name = media.name.as_deref().unwrap_or("document");
+    format!("{}.pdf", name.trim_end_matches(".pdf"))
 }
 
 /// `text` as 1 to 64 of `A-Za-z0-9_-`, which providers demand even of a name that a model made up.

@@ -1,11 +1,11 @@
 //! OpenAI Chat Completions, and the servers that copy it.
 
 use serde::Deserialize;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value, json, value::RawValue};
 
 use super::{
     Format, Progress,
-    body::{Body, arguments, cache_key, content, identifier, non_blank},
+    body::{Body, arguments, cache_key, content, file_name, identifier, non_blank},
     calls::{Calls, Fragment},
     draft::{Draft, Fault, OpenAiUsage, Text, argument_text, unfinished},
 };
@@ -14,7 +14,7 @@ use crate::{
         ModelError, Request, failure,
         profile::{Dialect, Profile},
     },
-    protocol::{Part, ToolResult},
+    protocol::{ContentPart, Part, ToolResult},
 };
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ pub struct Chat {
 impl Format for Chat {
     const EVENTS: &[&str] = &[];
 
-    fn head(body: &mut Body, request: &Request) {
+    fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;
         body.put(r#"{"model":"#, &profile.id);
         body.raw(r#","stream":true,"stream_options":{"include_usage":true}"#);
@@ -46,6 +46,14 @@ impl Format for Chat {
             Dialect::OpenRouterClaude => body.raw(r#","cache_control":{"type":"ephemeral"}"#),
             Dialect::Common => body,
         };
+    }
+
+    fn output(schema: Value) -> Value {
+        let format = json!({"name": "answer", "strict": true, "schema": schema});
+        json!({"response_format": {"type": "json_schema", "json_schema": format}})
+    }
+
+    fn head(body: &mut Body, request: &Request) {
         body.array("tools", request.tools, |body, tool| {
             body.put(r#"{"type":"function","function":"#, tool).raw("}");
         });
@@ -58,6 +66,19 @@ impl Format for Chat {
     fn user(body: &mut Body, text: &str) {
         body.element();
         body.put(r#"{"role":"user","content":"#, text).raw("}");
+    }
+
+    fn part(body: &mut Body, part: &ContentPart) {
+        match part {
+            ContentPart::Text(text) => body.put(r#"{"type":"text","text":"#, text).raw("}"),
+            ContentPart::Document(media) if !body.profile.takes_documents_as_images => body
+                .put(r#"{"type":"file","file":{"filename":"#, &file_name(media))
+                .data_url(r#","file_data":"#, media)
+                .raw("}}"),
+            ContentPart::Image(media) | ContentPart::Document(media) => body
+                .data_url(r#"{"type":"image_url","image_url":{"url":"#, media)
+                .raw("}}"),
+        };
     }
 
     fn assistant(body: &mut Body, parts: &[Part]) {
@@ -80,12 +101,26 @@ impl Format for Chat {
         body.raw("}");
     }
 
+    // A tool's message holds only text, so any images and documents follow in a user's.
     fn results(body: &mut Body, results: &[ToolResult]) {
+        let mut attached = Vec::new();
         for result in results {
+            let text = body.parts(&result.content).map(|parts| {
+                let (media, texts): (Vec<_>, Vec<_>) =
+                    parts.into_iter().partition(|it| it.media().is_some());
+                let label = format!("From the result of the call {}:", result.call_id);
+                attached.extend([ContentPart::Text(label.into())].into_iter().chain(media));
+                let texts = texts.iter().map(ContentPart::as_text);
+                Vec::from_iter(texts.chain(["(The rest is in the next user message.)".into()]))
+                    .join("\n")
+            });
             body.element()
                 .put(r#"{"role":"tool","tool_call_id":"#, &result.call_id)
-                .put(r#","content":"#, content(result))
+                .put(r#","content":"#, text.as_deref().unwrap_or(content(result)))
                 .raw("}");
+        }
+        if !attached.is_empty() {
+            Self::user_parts(body, &attached);
         }
     }
 
@@ -141,7 +176,11 @@ impl Chat {
             ("reasoning", &*delta.reasoning),
         ] {
             if !text.is_empty() {
-                draft.count(text.len())?;
+                // Some servers send the same under both names.
+                match name == "reasoning" && !delta.reasoning_content.is_empty() {
+                    true => draft.count(text.len())?,
+                    false => draft.think(text)?,
+                }
                 extend(&mut self.kept, name, text);
             }
         }

@@ -89,6 +89,13 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
+    /// Counts readable reasoning that is about to be kept, and shows it.
+    pub fn think(&mut self, delta: &str) -> Result<(), ModelError> {
+        self.grow(delta.len())?;
+        self.stream.reasoning(delta);
+        Ok(())
+    }
+
     /// Judges why the model stopped. A reason that is not known to be good is never a finish.
     pub fn stop(&mut self, reason: &str) -> Result<(), ModelError> {
         match reason.to_ascii_lowercase().as_str() {

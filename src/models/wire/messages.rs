@@ -1,7 +1,7 @@
 //! Anthropic Messages.
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
     Format, Progress,
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     models::{ModelError, Request, failure, profile::Profile, table::Style},
-    protocol::{Part, Thinking, ToolCall, ToolResult, Usage},
+    protocol::{ContentPart, Part, Thinking, ToolCall, ToolResult, Usage},
 };
 
 /// This API needs an output limit even where the model's is unknown.
@@ -44,7 +44,9 @@ struct ThinkingBlock {
 impl Format for Messages {
     const EVENTS: &[&str] = &["message_", "content_block_"];
 
-    fn head(body: &mut Body, request: &Request) {
+    const STOP: &str = "stop_sequences";
+
+    fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;
         let max_tokens = profile.info.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
         body.put(r#"{"model":"#, &profile.id)
@@ -52,6 +54,13 @@ impl Format for Messages {
         thinking(body, request.thinking, max_tokens);
         // Up here the mark follows the end of the history, so no message is ever rewritten.
         body.raw(CACHE);
+    }
+
+    fn output(schema: Value) -> Value {
+        json!({"output_config": {"format": {"type": "json_schema", "schema": schema}}})
+    }
+
+    fn head(body: &mut Body, request: &Request) {
         body.array("tools", request.tools, |body, tool| {
             body.put(r#"{"name":"#, &tool.name)
                 .put(r#","description":"#, &tool.description)
@@ -71,6 +80,24 @@ impl Format for Messages {
         body.element()
             .put(r#"{"role":"user","content":[{"type":"text","text":"#, text)
             .raw("}]}");
+    }
+
+    fn part(body: &mut Body, part: &ContentPart) {
+        let (kind, media) = match part {
+            ContentPart::Text(text) => {
+                body.put(r#"{"type":"text","text":"#, text).raw("}");
+                return;
+            }
+            ContentPart::Image(media) => ("image", media),
+            ContentPart::Document(media) => ("document", media),
+        };
+        body.put(r#"{"type":"#, kind)
+            .put(
+                r#","source":{"type":"base64","media_type":"#,
+                &media.media_type,
+            )
+            .base64(r#","data":"#, media)
+            .raw("}}");
     }
 
     fn assistant(body: &mut Body, parts: &[Part]) {
@@ -104,10 +131,13 @@ impl Format for Messages {
         body.element().raw(r#"{"role":"user""#);
         body.array("content", results, |body, result| {
             body.raw(r#"{"type":"tool_result""#)
-                .put(r#","tool_use_id":"#, &identifier(&result.call_id))
-                .put(r#","content":"#, content(result))
-                .put(r#","is_error":"#, &result.is_error)
-                .raw("}");
+                .put(r#","tool_use_id":"#, &identifier(&result.call_id));
+            match body.parts(&result.content) {
+                Some(parts) => body.array("content", &parts, Self::part),
+                None => body.put(r#","content":"#, content(result)),
+            }
+            .put(r#","is_error":"#, &result.is_error)
+            .raw("}");
         });
         body.raw("}");
     }
@@ -145,7 +175,7 @@ impl Format for Messages {
                 }
                 Some(Part::Call(call))
             }
-            Block::Thinking(block) => Some(Part::Opaque(profile.opaque(serde_json::json!(block)))),
+            Block::Thinking(block) => Some(Part::Opaque(profile.opaque(json!(block)))),
             Block::Redacted(json) => Some(Part::Opaque(profile.opaque(json))),
             Block::Unknown => None,
         };
@@ -237,7 +267,8 @@ impl Messages {
             Block::Text(text) => draft.say(text, &delta.text),
             Block::Call(call, _) => draft.append(&mut call.arguments, &delta.partial_json),
             Block::Thinking(block) => {
-                draft.append(&mut block.thinking, &delta.thinking)?;
+                draft.think(&delta.thinking)?;
+                block.thinking.push_str(&delta.thinking);
                 draft.append(&mut block.signature, &delta.signature)
             }
             Block::Redacted(_) | Block::Unknown => Ok(()),

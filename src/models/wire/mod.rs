@@ -9,9 +9,11 @@ mod chat;
 mod decode;
 mod draft;
 mod encode;
+mod fields;
 mod format;
 mod messages;
 mod responses;
+mod schema;
 
 pub(super) use self::{
     chat::Chat,

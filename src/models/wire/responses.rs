@@ -3,16 +3,16 @@
 use std::mem;
 
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value, json, value::RawValue};
 
 use super::{
     Format, Progress,
-    body::{Body, arguments, cache_key, content, identifier, non_blank},
+    body::{Body, arguments, cache_key, content, file_name, identifier, non_blank},
     draft::{Draft, Fault, OpenAiUsage, Text, argument_text, field, unfinished},
 };
 use crate::{
     models::{ModelError, Request, failure, profile::Profile},
-    protocol::{Opaque, Part, ToolCall, ToolResult, Usage},
+    protocol::{ContentPart, Opaque, Part, ToolCall, ToolResult, Usage},
 };
 
 /// How the opaque part begins that holds the id and phase of the text after it.
@@ -36,7 +36,7 @@ pub struct Responses {
 impl Format for Responses {
     const EVENTS: &[&str] = &["response."];
 
-    fn head(body: &mut Body, request: &Request) {
+    fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;
         body.put(r#"{"model":"#, &profile.id)
             .raw(r#","stream":true,"store":false"#)
@@ -50,6 +50,13 @@ impl Format for Responses {
         if let Some(limit) = profile.output_limit {
             body.put(r#","max_output_tokens":"#, &limit);
         }
+    }
+
+    fn output(schema: Value) -> Value {
+        json!({"text": {"format": {"type": "json_schema", "name": "answer", "strict": true, "schema": schema}}})
+    }
+
+    fn head(body: &mut Body, request: &Request) {
         if let Some(system) = non_blank(request.system) {
             body.put(r#","instructions":"#, system);
         }
@@ -66,6 +73,20 @@ impl Format for Responses {
     fn user(body: &mut Body, text: &str) {
         body.element();
         body.put(r#"{"role":"user","content":"#, text).raw("}");
+    }
+
+    fn part(body: &mut Body, part: &ContentPart) {
+        match part {
+            ContentPart::Text(text) => body.put(r#"{"type":"input_text","text":"#, text),
+            ContentPart::Image(media) => body.data_url(
+                r#"{"type":"input_image","detail":"auto","image_url":"#,
+                media,
+            ),
+            ContentPart::Document(media) => body
+                .put(r#"{"type":"input_file","filename":"#, &file_name(media))
+                .data_url(r#","file_data":"#, media),
+        }
+        .raw("}");
     }
 
     fn assistant(body: &mut Body, parts: &[Part]) {
@@ -94,9 +115,12 @@ impl Format for Responses {
         for result in results {
             body.element()
                 .raw(r#"{"type":"function_call_output""#)
-                .put(r#","call_id":"#, &result.call_id)
-                .put(r#","output":"#, content(result))
-                .raw("}");
+                .put(r#","call_id":"#, &result.call_id);
+            match body.parts(&result.content) {
+                Some(parts) => body.array("output", &parts, Self::part),
+                None => body.put(r#","output":"#, content(result)),
+            }
+            .raw("}");
         }
     }
 
@@ -105,6 +129,9 @@ impl Format for Responses {
         match &*event.r#type {
             "response.output_text.delta" => {
                 draft.say(&mut self.text, &field::<Text>(event.delta)?)?;
+            }
+            "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
+                draft.think(&field::<Text>(event.delta)?)?;
             }
             "response.output_item.added" => {
                 let item: Item = field(event.item)?;

@@ -13,8 +13,8 @@ use super::{
     slots::Priority,
 };
 use crate::protocol::{
-    Caller, Code, Entry, Error, Followup, History, Keyed, KnownKey, NewSubagent, Record, Result,
-    Status, SubagentId, Transcript, Wait, notes,
+    Caller, Code, Content, Entry, Error, Followup, History, Keyed, KnownKey, NewSubagent, Record,
+    Result, Status, SubagentId, Transcript, Wait, notes,
 };
 
 impl Machine {
@@ -23,7 +23,10 @@ impl Machine {
             return Ok(known);
         }
         let work = spawn.work?;
-        let shared = work.fork.as_ref().filter(|_| self.settings.shares_runs);
+        let shared = work
+            .fork
+            .as_ref()
+            .filter(|it| self.settings.shares_runs && it.history.exists());
         let inherited = shared.map(|fork| History {
             branched: false,
             ..fork.history.clone()
@@ -164,7 +167,14 @@ impl Machine {
         let past = work.past.map(|past| past.transcript);
         let mut transcript = past.or(inherited.as_deref().cloned()).unwrap_or_default();
         let forked = inherited.is_some().then(|| transcript.fork());
+        // Steering messages wait on only for work that is continued, and only if nobody has had them back.
+        let drops_attached = !transcript.attached.is_empty() && record.latest.steers.is_empty();
         let active = Active {
+            attached: if drops_attached {
+                Vec::new()
+            } else {
+                transcript.attached.clone()
+            },
             phase: WorkPhase::Ready,
             parked: Vec::new(),
             task: Some(
@@ -212,14 +222,23 @@ impl Machine {
             Some(_) if is_unfinished && is_same_input => Entry::Retried {},
             Some(prompt) => {
                 let with_notes = notes::prompt(&prompt, std::mem::take(&mut briefing.notes));
-                Entry::Prompt(with_notes.map_or_else(|| prompt.into(), Into::into))
+                Entry::Prompt(Content::compose(
+                    work.attachments,
+                    with_notes.map_or(prompt, Into::into),
+                ))
             }
             None => Entry::Continued {},
         };
         let copy = self.copy_unless_shared(&record, &transcript);
-        for entry in [copy, forked, work.system.map(Entry::System), Some(opening)]
-            .into_iter()
-            .flatten()
+        for entry in [
+            copy,
+            drops_attached.then_some(Entry::Detached {}),
+            forked,
+            work.system.map(Entry::System),
+            Some(opening),
+        ]
+        .into_iter()
+        .flatten()
         {
             transcript.apply(entry.clone());
             self.append(id, entry);

@@ -15,7 +15,8 @@ use super::{
     queue::QueuedSpawn,
 };
 use crate::protocol::{
-    Access, Caller, Error, KnownKey, Party, Record, Result, Snapshot, SubagentId, WaitFor,
+    Access, Caller, Code, Content, Entry, Error, KnownKey, Media, Party, Record, Result, Snapshot,
+    SubagentId, WaitFor,
 };
 
 const MAIN: SubagentId = SubagentId::MAIN;
@@ -47,7 +48,9 @@ impl Machine {
             Command::Continue(works) => {
                 self.change(call, |it| Ok(Reply::Each(it.continue_all(caller, works))))
             }
-            Command::Steer(id, message) => self.change(call, |it| it.steer(caller, id, &message)),
+            Command::Steer(id, message, media) => {
+                self.change(call, |it| it.steer(caller, id, &message, media))
+            }
             Command::Remove(id) => self.change(call, |it| it.remove(caller, id)),
             Command::TakeNotices => self.change(call, |it| Ok(it.take_notices(call, caller))),
             Command::Ask(ask) => self.ask(call, caller, tool_call, *ask),
@@ -90,12 +93,22 @@ impl Machine {
                 let inspected = self.inspect(call, caller, tool_call, id);
                 self.view(call, inspected);
             }
-            Command::List(listing) => self.view(call, Ok(self.list(caller, listing))),
+            Command::List(listing) => self.view(call, self.list(caller, listing)),
             Command::Precedents(which) => match self.precedents(caller, which) {
                 Ok(none) if none.is_empty() => self.reply(call, Ok(Reply::Precedents(none))),
                 found => self.view(call, found.map(Reply::Precedents)),
             },
-            Command::ForkPoint => self.view(call, Ok(self.fork_point(caller))),
+            Command::ForkPoint => {
+                let own = self
+                    .tree
+                    .get(caller.id)
+                    .filter(|it| !it.setup.is_function());
+                self.view(call, Ok(self.fork_point(own)));
+            }
+            Command::Conversation(id) => {
+                let record = self.tree.find(caller, id, Access::Look);
+                self.view(call, record.map(|it| self.fork_point(Some(it))));
+            }
             Command::Usage => self.view(call, Ok(Reply::Usage(self.tree.usage()))),
 
             Command::Restore(snapshot) => {
@@ -157,13 +170,9 @@ impl Machine {
         Ok(self.seen(self.tree.find(caller, id, Access::Look)?))
     }
 
-    fn fork_point(&self, caller: Caller) -> Reply {
-        let record = self
-            .tree
-            .get(caller.id)
-            .filter(|it| !it.setup.is_function());
+    fn fork_point(&self, record: Option<&Arc<Record>>) -> Reply {
         let point = record.map(|record| {
-            let history = self.active.get(&caller.id).map_or_else(
+            let history = self.active.get(&record.id).map_or_else(
                 || record.history.clone(),
                 |active| {
                     let mut history = active.after.clone();
@@ -176,19 +185,48 @@ impl Machine {
         Reply::ForkPoint(point.filter(|point| point.0.exists()))
     }
 
-    fn list(&self, caller: Caller, listing: Listing) -> Reply {
+    fn list(&self, caller: Caller, listing: Listing) -> Result<Reply> {
         let seen = |record| self.seen(record);
         let listed = match listing {
             Listing::Children => self.tree.children(caller.id).map(seen).collect(),
             Listing::Subtree => self.tree.descendants(caller.id).map(seen).collect(),
             Listing::All => self.tree.all().map(seen).collect(),
+            Listing::WorkOf(id) => {
+                let top = self.tree.find(caller, id, Access::Look)?;
+                let beneath = self
+                    .tree
+                    .descendants(id)
+                    .filter(|it| id != MAIN || it.latest.payer == MAIN);
+                [top].into_iter().chain(beneath).map(seen).collect()
+            }
+            Listing::None => Vec::new(),
         };
-        Reply::Many(self.tree.seq(), listed)
+        Ok(Reply::Many(self.tree.seq(), listed))
     }
 
-    fn steer(&mut self, caller: Caller, id: SubagentId, message: &str) -> Result<Reply> {
+    fn steer(
+        &mut self,
+        caller: Caller,
+        id: SubagentId,
+        message: &str,
+        media: Vec<Media>,
+    ) -> Result<Reply> {
         self.accepts(caller)?;
+        if !media.is_empty() {
+            let Seen {
+                record, question, ..
+            } = self.look(caller, id)?;
+            if question.is_some() || record.setup.is_function() {
+                let why = "an answer, and a message for a function, can only be text";
+                return Err(Code::InvalidRequest.with(why));
+            }
+        }
         self.rules().steer(caller, id, message)?;
+        if !media.is_empty() {
+            let content = Content::compose(media, "".into());
+            self.active(id).attached.push(content.clone());
+            self.append(id, Entry::Attached(content));
+        }
         self.look(caller, id).map(Reply::One)
     }
 

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::protocol::{
-    Answer, Awaited, Bounds, Caller, History, KeyHash, Keyed, Notice, ProposedCall, Question,
-    QuestionId, Record, Result, RunId, Setup, Snapshot, SubagentId, Transcript, Usage, WaitFor,
+    Answer, Awaited, Bounds, Caller, History, KeyHash, Keyed, Media, Notice, ProposedCall,
+    Question, QuestionId, Record, Result, RunId, Setup, Snapshot, SubagentId, Transcript, Usage,
+    WaitFor,
 };
 
 /// Tells the calls to one session apart. The caller chooses it, so that it can abandon the call.
@@ -31,7 +32,7 @@ pub enum Command {
     Prompt(Option<Keyed>, Box<Result<Plan>>),
     /// Begins all of these in one step, so that no parent finds a child that is about to go on ended.
     Continue(Vec<(SubagentId, Result<Plan>)>),
-    Steer(SubagentId, String),
+    Steer(SubagentId, String, Vec<Media>),
     /// Stops them all in one step, and then waits as a join does.
     Cancel(Vec<SubagentId>),
     /// The first half of a join, which changes nothing.
@@ -53,6 +54,8 @@ pub enum Command {
     Precedents(Precedents),
     /// Asks for the conversation of the caller, or for one outside the tree of the main agent, as it is now.
     ForkPoint,
+    /// Asks for the conversation of a subagent that the caller may look at. The reply is that of a fork point.
+    Conversation(SubagentId),
     Usage,
     /// No run is released until this call is confirmed, so that its caller can read them.
     Snapshot,
@@ -99,6 +102,8 @@ pub struct Plan {
     pub ceiling: Option<Arc<Bounds>>,
     /// `None` continues work that was cut off.
     pub prompt: Option<Arc<str>>,
+    /// The images and documents of the prompt.
+    pub attachments: Vec<Media>,
     /// Set if the system prompt is new or has changed.
     pub system: Option<Arc<str>>,
     /// What the runtime has to tell the model as it begins.
@@ -107,7 +112,7 @@ pub struct Plan {
     pub fork: Option<Fork>,
 }
 
-/// The conversation that a fork begins with: where the store has it, and its messages.
+/// The conversation that a subagent begins with: where the store has it, if it does, and its messages.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fork {
     pub history: History,
@@ -176,6 +181,10 @@ pub enum Listing {
     Subtree,
     /// The main agent, if there is one, and then every subagent.
     All,
+    /// This subagent, and then all that works for it or has.
+    WorkOf(SubagentId),
+    /// Nothing, for a caller that wants only the `seq`.
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,9 +21,9 @@ use super::{
     timers::Timers,
 };
 use crate::protocol::{
-    Bound, Bounds, Caller, Code, Entry, Generation, History, KeptReport, LogEntry, PREVIEW_BYTES,
-    Place, QuestionId, Record, RestartPolicy, Result, Rules, RunId, SessionId, SubagentId,
-    Timestamp, Transcript, Tree, hash_key,
+    Bound, Bounds, Caller, Code, Content, Entry, Generation, History, KeptReport, LogEntry,
+    PREVIEW_BYTES, Place, QuestionId, Record, RestartPolicy, Result, Rules, RunId, SessionId,
+    SubagentId, Timestamp, Transcript, Tree, hash_key,
 };
 
 /// What a session is opened with. Only the limits in `bounds` change while it is open.
@@ -82,6 +82,8 @@ pub(super) struct Active {
     /// Its whole prompt and output. Hibernating lets go of long ones, which the store has.
     pub task: Option<Arc<str>>,
     pub output: Option<Arc<str>>,
+    /// The images and documents of the steering messages that wait.
+    pub attached: Vec<Content>,
     /// The history that comes before its own log.
     pub after: History,
     /// How many entries its own log has.
@@ -175,6 +177,7 @@ impl Machine {
             ancestors,
             agent: record.setup.agent.clone(),
             generation: record.latest.number,
+            context: record.setup.context.clone(),
         }
     }
 
@@ -207,9 +210,11 @@ impl Machine {
     }
 
     /// Adds to the log of an active generation.
-    pub(super) fn append(&mut self, id: SubagentId, entry: Entry) {
+    pub(super) fn append(&mut self, id: SubagentId, mut entry: Entry) {
         let active = self.active.get_mut(&id).expect("the generation is active");
-        if matches!(entry, Entry::Checkpoint(_)) {
+        if let Entry::Checkpoint(whole) = &mut entry {
+            // A worker's copy of the history knows nothing of what waits.
+            whole.attached.clone_from(&active.attached);
             (active.after, active.history_bytes) = Default::default();
         }
         active.entries += 1;

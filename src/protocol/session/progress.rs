@@ -42,7 +42,8 @@ pub enum Progress {
     Request(Estimate),
     /// The provider has asked for a pause until this time.
     Pause(Timestamp),
-    Used(Usage),
+    /// A request to this model is over.
+    Used(Arc<str>, Usage),
     /// Entries that no rule depends on.
     Append(Vec<Entry>),
     /// Old turns were replaced by a summary, as these entries say.

@@ -51,7 +51,7 @@ impl Machine {
             Progress::BeginTurn(start) => self.begin_turn(id, call, start),
             Progress::Request(estimate) => self.clear_request(id, call, estimate),
             Progress::Pause(until) => self.enter(id, WorkPhase::Paused { until }),
-            Progress::Used(usage) => self.rules().emit(id, EventKind::Used { usage }),
+            Progress::Used(model, usage) => self.rules().bill(id, model, usage),
             Progress::Append(entries) => entries.into_iter().for_each(|it| self.append(id, it)),
             Progress::Compacted(entries) => {
                 entries.into_iter().for_each(|it| self.append(id, it));
@@ -230,11 +230,18 @@ impl Machine {
                 .into_iter()
                 .chain(own_notes.into_iter().flatten()),
         );
-        let steers = start.steers.into_iter().map(Entry::user);
-        let entries = Vec::from_iter(notes.map(Entry::user).into_iter().chain(steers));
-        entries
-            .iter()
-            .for_each(|entry| self.append(id, entry.clone()));
+        let mut entries = Vec::from_iter(notes.map(Entry::user));
+        entries.iter().for_each(|it| self.append(id, it.clone()));
+        // The log has these already. The worker's copy may have some of them, if it has read that.
+        if let attached @ [_, ..] = &take(&mut self.active(id).attached)[..] {
+            self.append(id, Entry::Delivered {});
+            entries.push(Entry::Detached {});
+            entries.extend(attached.iter().cloned().map(Entry::user));
+        }
+        for steer in start.steers.into_iter().map(Entry::user) {
+            self.append(id, steer.clone());
+            entries.push(steer);
+        }
         self.active(id).phase = WorkPhase::asking();
         self.direct(call, Directive::Turn(entries));
     }

@@ -80,6 +80,15 @@ pub struct Generation {
     pub last_tool: Option<Arc<str>>,
     pub restarts: u32,
     pub usage: Usage,
+    /// What all that has worked for it has used, and the generations that it continues.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub others_usage: Option<Box<Usage>>,
+    /// The model of its latest request, unless that is the one of its setup.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stand_in: Option<Arc<str>>,
+    /// The `seq` of the fact that began it, or the first of the generations that it continues.
+    #[serde(default)]
+    pub first_seq: u64,
     /// What has been drawn on its budget, if it is its own payer.
     pub spent: Spent,
     /// Accepted steering messages that have not entered the history.
@@ -174,6 +183,9 @@ impl Generation {
             last_tool: None,
             restarts: 0,
             usage: Usage::default(),
+            others_usage: None,
+            stand_in: None,
+            first_seq: fact.seq,
             spent: Spent::default(),
             steers: Vec::new(),
             delivered: Vec::new(),
@@ -224,6 +236,13 @@ impl Generation {
             (None, Some(_)) => Status::Running,
             (None, None) => Status::Queued,
         }
+    }
+
+    /// What it has used, with all that has worked for it.
+    pub fn total_usage(&self) -> Usage {
+        let mut total = self.usage;
+        total += self.others_usage.as_deref().copied().unwrap_or_default();
+        total
     }
 
     pub fn worked_ms(&self, now: Timestamp) -> u64 {
@@ -345,6 +364,7 @@ impl Record {
             EventKind::Warned => latest.live.warned = true,
             EventKind::Used { usage } => {
                 latest.usage += *usage;
+                latest.stand_in = fact.model().filter(|it| **it != self.setup.model).cloned();
                 latest.in_flight = None;
             }
             EventKind::Said { preview, bytes } => {
@@ -448,6 +468,8 @@ impl Record {
                 ..Effort::default()
             };
             (self.latest.spent, self.latest.wait) = (last.spent, last.wait);
+            self.latest.others_usage = Some(last.total_usage().into());
+            self.latest.first_seq = last.first_seq;
             // Not even a clock that was set back gives it more time than a new prompt would.
             self.latest.due_at = last.due_at.min(self.latest.due_at);
             // If whoever began the last generation has collected it, they have these back.

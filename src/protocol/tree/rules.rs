@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Record, Tree, record::interrupted};
 use crate::protocol::{
     Awaited, Detail, EventKind, Fact, Limits, Outcome, Reason, RestartPolicy, Saved, SubagentId,
-    Timestamp,
+    Timestamp, Usage,
 };
 
 /// One step of a session: decisions about `tree` at the instant `now`.
@@ -198,8 +198,8 @@ impl Rules<'_> {
                 let outcome = interrupted();
                 self.emit(id, EventKind::Ending { outcome });
             }
-            if let Some(usage) = record.latest.in_flight.map(Into::into) {
-                self.emit(id, EventKind::Used { usage });
+            if let Some(estimate) = record.latest.in_flight {
+                self.bill(id, record.setup.model.clone(), estimate.into());
             }
             self.finish(id, decided(&record).unwrap_or_else(interrupted), saved);
             // Its history lacks its prompt, so continuing would answer the one before.
@@ -207,6 +207,17 @@ impl Rules<'_> {
                 self.withdraw(id, None);
             }
         }
+    }
+
+    /// Records what a request to `model` has used.
+    pub fn bill(&mut self, id: SubagentId, model: Arc<str>, usage: Usage) {
+        let generation = self.tree.records[&id].latest.number;
+        self.emit_with(
+            id,
+            generation,
+            EventKind::Used { usage },
+            Some(Detail::Model(model)),
+        );
     }
 
     /// Records the end of a generation that [`Tree::can_finish`].

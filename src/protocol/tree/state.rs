@@ -340,11 +340,15 @@ impl Tree {
         let Some(payer) = self.get(id).map(|record| record.latest.payer) else {
             return;
         };
-        let mut next = Some(id);
+        let (mut next, mut is_past_payer) = (Some(id), false);
         while let Some(record) = next.and_then(|id| self.records.get_mut(&id)) {
             let record = Arc::make_mut(record);
             record.subtree_usage += usage;
+            if record.id != id && !is_past_payer && usage != Usage::default() {
+                **record.latest.others_usage.get_or_insert_default() += usage;
+            }
             if record.id == payer {
+                is_past_payer = true;
                 let spent = &mut record.latest.spent;
                 spent.requests += requests;
                 spent.tokens = spent.tokens.saturating_add(usage.tokens());

@@ -81,7 +81,25 @@ impl Tree {
         let payer = self.get(self.records[&id].latest.payer);
         let spent = payer.map(|payer| payer.latest.spent).unwrap_or_default();
         let float = |count: u64| count as f64;
+        // An outside prompt can have what it has spent and what the session has left.
+        let of_session =
+            |own: f64, all: f64, limit: Option<f64>| limit.map(|it| own + (it - all).max(0.0));
+        let (tokens, all) = (float(spent.tokens), self.usage());
         let budgets = [
+            (
+                tokens,
+                of_session(
+                    tokens,
+                    float(all.tokens()),
+                    limits.max_session_tokens.map(float),
+                ),
+                "maxSessionTokens",
+            ),
+            (
+                spent.cost,
+                of_session(spent.cost, all.cost, limits.max_session_cost_usd),
+                "maxSessionCostUsd",
+            ),
             (
                 float(spent.requests),
                 Some(float(limits.max_requests)),
@@ -95,7 +113,9 @@ impl Tree {
             (spent.cost, limits.max_cost_usd, "maxCostUsd"),
         ];
         (budgets.into_iter())
-            .filter_map(|(spent, limit, key)| Some((spent / limit?, key)))
+            .filter_map(|(spent, limit, key)| {
+                Some((if spent < limit? { spent / limit? } else { 1.0 }, key))
+            })
             .fold(
                 (0.0, ""),
                 |most, next| if next.0 > most.0 { next } else { most },
@@ -186,8 +206,13 @@ impl Rules<'_> {
         let outcome = if turn > max_turns {
             Reason::MaxTurns.because(format!("it needed more than its {max_turns} turns"))
         } else if share >= 1.0 {
+            let whose = if key.contains("Session") {
+                "session"
+            } else {
+                "outside prompt"
+            };
             Reason::Budget.because(format!(
-                "the budget of its outside prompt is spent (runtime.{key})"
+                "the budget of its {whose} is spent (runtime.{key})"
             ))
         } else {
             return Some(share >= WRAP_UP_SHARE || turn == max_turns);
@@ -201,7 +226,14 @@ impl Rules<'_> {
         let said = !text.trim().is_empty();
         if said {
             let (preview, bytes) = (text::head(text, PREVIEW_BYTES).into(), text.len());
-            self.emit(id, EventKind::Said { preview, bytes });
+            let latest = &self.tree.records[&id].latest;
+            let (generation, turn) = (latest.number, Detail::Turn(latest.turns));
+            self.emit_with(
+                id,
+                generation,
+                EventKind::Said { preview, bytes },
+                Some(turn),
+            );
         }
         said
     }

@@ -46,6 +46,12 @@ impl Record {
             },
             preview: latest.preview.clone(),
             output_bytes: latest.output_bytes,
+            model: latest
+                .stand_in
+                .as_ref()
+                .unwrap_or(&self.setup.model)
+                .clone(),
+            usage: latest.total_usage(),
             activity: Activity {
                 started_at: latest.started_at,
                 finished_at: latest.finished_at,

@@ -15,9 +15,11 @@ prompt, so make that complete. Several calls in one reply run in parallel.";
 /// What the notes after an output may take, beside a worktree's summary and the paths in them.
 const NOTE_BYTES: usize = 300;
 
-pub fn definition() -> ToolDefinition {
+/// Small models choose an agent far better with an example, which only a session that `has_scout` can give.
+pub fn definition(has_scout: bool) -> ToolDefinition {
+    let example = if has_scout { ", such as scout" } else { "" };
     let properties = json!({
-        "agent": {"type": "string", "description": "A name from the list of agents, such as scout"},
+        "agent": {"type": "string", "description": format!("A name from the list of agents{example}")},
         "prompt": {"type": "string", "description": "The whole task, with the files that it concerns"},
     });
     ToolDefinition {

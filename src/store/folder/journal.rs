@@ -181,15 +181,24 @@ pub fn facts(folder: &Path, after: u64) -> io::Result<Vec<Fact>> {
     files::take_lines(&folder.join(FILE), |lines| {
         let parsed = lines
             .iter()
-            .filter(|line| !line.starts_with(RECORD))
+            .filter(|line| seq_of(line).is_some_and(|seq| seq > after))
             .map(|line| Line::parse(line));
         facts.extend(parsed.filter_map(|line| match line? {
-            Line::Fact(fact) if fact.seq > after => Some(fact),
+            Line::Fact(fact) => Some(fact),
             _ => None,
         }));
         lines.len()
     })?;
     Ok(facts)
+}
+
+/// The number with which the line of a fact begins. Reading only that is far quicker than parsing it.
+fn seq_of(line: &[u8]) -> Option<u64> {
+    let digits = line
+        .strip_prefix(br#"{"seq":"#)?
+        .split(|it| *it == b',')
+        .next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
 }
 
 /// The workspace that a replay would give, from only the lines that can name one.

@@ -201,6 +201,10 @@ impl Tool for Watched {
         self.tool.changes_things()
     }
 
+    fn max_output_bytes(&self) -> Option<usize> {
+        self.tool.max_output_bytes()
+    }
+
     fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         Box::pin(async move {
             let (name, place) = (&self.definition().name, cx.place().clone());

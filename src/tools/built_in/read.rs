@@ -1,4 +1,4 @@
-//! `read`: a page of a text file.
+//! `read`: a page of a text file, or an image or a PDF.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -10,14 +10,15 @@ use super::{
     checks::{failed, require_file, require_text},
     stamp::{ABSENT, WINDOW, stamp},
 };
+use crate::protocol::Media;
 use crate::tools::{
-    Tool, ToolContext,
+    Tool, ToolContext, media,
     output::{self, MAX_LINES},
     tool_fn,
 };
 
 const DESCRIPTION: &str = "Read a text file, up to 2000 lines or 50 KiB per call. \
-    If there is more, the last line gives the offset to continue from.";
+    If there is more, the last line gives the offset to continue from. Also shows images and PDFs.";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -57,6 +58,16 @@ fn read(cx: &ToolContext, args: &Arguments) -> io::Result<String> {
         .stamps
         .as_ref()
         .map(|_| stamp(&metadata, &window));
+    if media::is_known(&window) {
+        // One byte over the limit is enough to have it refused.
+        (&file)
+            .take(media::MAX_FILE_BYTES + 1)
+            .read_to_end(&mut window)?;
+        seen.inspect(|stamp| cx.stamp_read(&path, *stamp, true));
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        cx.attach(Media::file(&name, window));
+        return Ok(String::new());
+    }
     let has_bom = encoding_rs::Encoding::for_bom(&window).is_some();
     if !has_bom {
         require_text(&window)?;

@@ -71,6 +71,7 @@ async fn call(tool: &Arc<dyn Tool>, what: &str) -> Result<String, String> {
             ancestors: Vec::new(),
             agent: "main".into(),
             generation: 1,
+            context: None,
         },
         run: RunId {
             session,

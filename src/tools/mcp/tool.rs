@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rmcp::model::{
     self, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ResourceContents,
 };
@@ -9,8 +10,8 @@ use serde_json::json;
 
 use super::server::Server;
 use crate::{
-    protocol::{ToolDefinition, text},
-    tools::{Listing, Tool, ToolContext, ToolFuture, ToolSource, arguments},
+    protocol::{Media, ToolDefinition, text},
+    tools::{Listing, Tool, ToolContext, ToolFuture, ToolSource, arguments, media},
 };
 
 const MAX_NAME_BYTES: usize = 64;
@@ -103,7 +104,7 @@ impl Tool for McpTool {
         !self.is_read_only
     }
 
-    fn call<'a>(&'a self, _: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
+    fn call<'a>(&'a self, cx: ToolContext, arguments: &'a str) -> ToolFuture<'a> {
         Box::pin(async move {
             let arguments = arguments::parse(arguments, &self.definition.parameters)?;
             let call = CallToolRequestParams::new(self.name.clone()).with_arguments(arguments);
@@ -113,30 +114,43 @@ impl Tool for McpTool {
                 .request(|peer| async move { peer.call_tool_once(call).await });
             match reply.await? {
                 CallToolResponse::Complete(result) if result.is_error == Some(true) => {
-                    Err(as_text(result).into())
+                    Err(as_text(&cx, result).into())
                 }
-                CallToolResponse::Complete(result) => Ok(as_text(result)),
+                CallToolResponse::Complete(result) => Ok(as_text(&cx, result)),
                 _ => Err("the tool asked for input or began a task; neither is supported".into()),
             }
         })
     }
 }
 
-fn as_text(result: CallToolResult) -> String {
+/// The text of `result`. Its images and PDFs are attached to the call.
+fn as_text(cx: &ToolContext, result: CallToolResult) -> String {
     let has_text = result
         .content
         .iter()
         .any(|block| matches!(block, ContentBlock::Text(_)));
-    let blocks = result.content.into_iter().map(|block| match block {
-        ContentBlock::Text(block) => block.text,
-        ContentBlock::Image(image) => format!("[{} left out]", image.mime_type),
-        ContentBlock::Audio(audio) => format!("[{} left out]", audio.mime_type),
-        ContentBlock::ResourceLink(link) => format!("[{}]({})", link.name, link.uri),
+    let attach = |name: &str, kind: &str, data: &str| match BASE64_STANDARD.decode(data) {
+        Ok(data) if media::is_known(&data) => {
+            cx.attach(Media::file(name, data));
+            None
+        }
+        _ => Some(format!("[{kind} left out]")),
+    };
+    let blocks = result.content.into_iter().filter_map(|block| match block {
+        ContentBlock::Text(block) => Some(block.text),
+        ContentBlock::Image(image) => attach("image", &image.mime_type, &image.data),
+        ContentBlock::Audio(audio) => Some(format!("[{} left out]", audio.mime_type)),
+        ContentBlock::ResourceLink(link) => Some(format!("[{}]({})", link.name, link.uri)),
         ContentBlock::Resource(embedded) => match embedded.resource {
-            ResourceContents::TextResourceContents { text, .. } => text,
-            _ => "[binary resource left out]".into(),
+            ResourceContents::TextResourceContents { text, .. } => Some(text),
+            ResourceContents::BlobResourceContents { uri, blob, .. } => attach(
+                uri.rsplit('/').next().unwrap_or_default(),
+                "binary resource",
+                &blob,
+            ),
+            _ => Some("[unknown resource left out]".into()),
         },
-        _ => "[unknown content left out]".into(),
+        _ => Some("[unknown content left out]".into()),
     });
     // Where there is text, it repeats the structured result.
     let structured = result.structured_content.filter(|_| !has_text);

@@ -130,6 +130,7 @@ fn environment(folder: &Path) -> ToolEnvironment {
             ancestors: Vec::new(),
             agent: "worker".into(),
             generation: 1,
+            context: None,
         },
         run: RunId {
             session,

@@ -115,6 +115,7 @@ async fn what_has_no_text_says_so() {
 
 #[test]
 fn cut_keeps_the_start_and_says_what_is_missing() {
+    let cut = |output| fit(output, None).unwrap();
     assert_eq!(cut(numbered(1..=2000)), numbered(1..=2000));
     assert_eq!(cut("x".repeat(50 * 1024)).len(), 50 * 1024);
     let long = cut(numbered(1..=2001));

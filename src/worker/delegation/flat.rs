@@ -8,7 +8,7 @@ use super::paging::{ids, no_outputs};
 use crate::{
     client::Client,
     protocol::{
-        Code, Info, Report, Result, SubagentId, WaitFor,
+        Code, Info, Report, Result, SubagentId, Task, WaitFor,
         session::{Listing, Seen},
         wire::{self, flat},
     },
@@ -82,7 +82,7 @@ impl Client {
     /// Steers an active child, or collects and resumes an ended one: exactly one of the two.
     async fn send(&self, id: SubagentId, text: String) -> Result<Seen> {
         loop {
-            match self.steer(id, text.clone()).await {
+            match self.steer(id, text.as_str().into()).await {
                 Err(error) if error.code == Code::NotRunning => {}
                 Err(error)
                     if error.code == Code::Busy
@@ -91,7 +91,7 @@ impl Client {
             }
             let ended = self.wait(Some(vec![id]), WaitFor::All, None).await?;
             self.collect(ended.seen, no_outputs).await?;
-            match self.resume(id, text.clone()).await {
+            match self.resume(id, Task::follow_up(text.clone())).await {
                 Err(error) if error.code == Code::Active => {}
                 resumed => return resumed,
             }

@@ -6,7 +6,7 @@ use super::paging::{ids, no_outputs};
 use crate::{
     client::Client,
     protocol::{
-        Code, Info, Result,
+        Code, Info, Result, Task,
         session::{Listing, Seen},
         wire::{
             self, Target,
@@ -50,14 +50,19 @@ impl Client {
             }
             full::Call::Resume(prompts) => {
                 for full::Addressed { target, text } in prompts {
-                    let resumed = async { text.map(|(id, prompt)| self.resume(id, prompt))?.await };
+                    let resumed = async {
+                        text.map(|(id, prompt)| self.resume(id, Task::follow_up(prompt)))?
+                            .await
+                    };
                     items.push(item(target.as_ref(), resumed.await.map(started))?);
                 }
             }
             full::Call::Steer(messages) => {
                 for full::Addressed { target, text } in messages {
-                    let steered =
-                        async { text.map(|(id, message)| self.steer(id, message))?.await };
+                    let steered = async {
+                        text.map(|(id, message)| self.steer(id, message.into()))?
+                            .await
+                    };
                     items.push(item(target.as_ref(), steered.await.map(good))?);
                 }
             }

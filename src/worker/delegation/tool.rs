@@ -44,8 +44,12 @@ impl Delegation {
     /// What to tell a model about the tool. [`Offer::definitions`](crate::Offer::definitions) adds
     /// the agents that a session has.
     pub fn definition(self) -> ToolDefinition {
+        self.definition_with(true)
+    }
+
+    pub(crate) fn definition_with(self, has_scout: bool) -> ToolDefinition {
         match self {
-            Self::Delegate => wire::delegate::definition(),
+            Self::Delegate => wire::delegate::definition(has_scout),
             Self::Subagent => wire::full::definition(),
             Self::PiSubagent => wire::flat::definition(),
         }
@@ -79,10 +83,15 @@ impl Delegation {
 
 /// The delegation tools of one generation.
 pub fn tools(run: &Arc<Run>) -> impl Iterator<Item = Offered> {
-    static DEFINITIONS: LazyLock<[(Delegation, Arc<ToolDefinition>); 2]> = LazyLock::new(|| {
-        [Delegation::Delegate, Delegation::Subagent].map(|tool| (tool, tool.definition().into()))
+    type Definitions = [(Delegation, Arc<ToolDefinition>); 2];
+    static DEFINITIONS: LazyLock<[Definitions; 2]> = LazyLock::new(|| {
+        let tools = [Delegation::Delegate, Delegation::Subagent];
+        [true, false].map(|has_scout| tools.map(|it| (it, it.definition_with(has_scout).into())))
     });
-    let own = (DEFINITIONS.iter()).filter(|(tool, _)| run.setup.has_tool(tool.name()));
+    let definitions = &DEFINITIONS[usize::from(run.port.env.options.lacks_built_in_agents)];
+    let own = definitions
+        .iter()
+        .filter(|(tool, _)| run.setup.has_tool(tool.name()));
     own.map(|(tool, definition)| Offered {
         effect: match tool {
             Delegation::Delegate => |_| CallEffect::Waits,

@@ -206,16 +206,7 @@ impl Children {
     fn claim(&self, task: &mut Task) -> Result<Claim<'_>> {
         let claim = match task.key.take() {
             Some(name) => self.0.claim("child", &name)?,
-            None => {
-                let likeness = serde_json::json!([
-                    task.fingerprint(),
-                    task.model,
-                    task.thinking,
-                    task.skills,
-                    task.output
-                ]);
-                self.0.claim_next("task", &likeness.to_string())?
-            }
+            None => self.0.claim_next("task", &task.likeness())?,
         };
         task.step = Some(self.0.keys.lock().step_of(&claim.key));
         Ok(claim)
@@ -265,7 +256,11 @@ impl Children {
                 .client
                 .acknowledge(vec![ended.record.latest.run.clone()])
                 .await?;
-            self.0.client.resume(id, task.prompt).await?;
+            let input = Task {
+                context: task.context,
+                ..Task::follow_up(task.prompt)
+            };
+            self.0.client.resume(id, input).await?;
         }
         Ok(id)
     }
@@ -361,7 +356,7 @@ impl Child {
         let sent = async {
             scope
                 .client
-                .steer(self.id, message)
+                .steer(self.id, message.into())
                 .await
                 .inspect_err(|_| scope.record(&key, None))
         };

@@ -167,6 +167,11 @@ impl AgentContext {
         &self.children.0.run.place
     }
 
+    /// The [context](crate::Task::context) of the task that it works for, which its children inherit.
+    pub fn context<T: DeserializeOwned>(&self) -> Result<T> {
+        self.place().context()
+    }
+
     /// Its working directory, in which its children work too.
     pub fn cwd(&self) -> &Path {
         &self.own.cwd

@@ -98,6 +98,10 @@ pub fn meaning(name: &str) -> &'static str {
         "maxCostUsd" => {
             "US dollars for one prompt of yours, or none. Needs models with known prices."
         }
+        "maxSessionTokens" => "Tokens for a whole session, however often it is opened, or none.",
+        "maxSessionCostUsd" => {
+            "US dollars for a whole session, or none. Needs models with known prices."
+        }
         "completionNotify" => {
             "When a model hears that a child has ended: auto when it would go idle, steer also \
              between turns, none only when it asks."

@@ -90,7 +90,7 @@ fn take(world: &mut World, (action, whom, how): (Action, usize, usize)) {
         (_, None) => {}
         (Action::Steer, Some(id)) => {
             let message = format!("steer {}", world.new_call());
-            world.command(HOST, None, Command::Steer(id, message));
+            world.command(HOST, None, Command::Steer(id, message, Vec::new()));
         }
         (Action::Cancel, Some(id)) => {
             _ = world.command(

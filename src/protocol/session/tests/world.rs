@@ -121,6 +121,7 @@ impl World {
 
     pub fn spawn(&mut self, join: Option<SpawnJoin>) -> Command {
         let work = Plan {
+            attachments: Vec::new(),
             run: Uuid::from_u128(self.new_call().into()),
             setup: Arc::new(Setup {
                 tools: vec!["subagent".into()],

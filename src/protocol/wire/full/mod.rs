@@ -21,7 +21,7 @@ resume {resumes}: give a joined one a follow-up; it keeps its context
 list {statuses?,collected?}
 inspect, cancel, remove {subagentIds}
 result {subagentIds,offset}: read on from nextOffset
-agents {query?,offset?}: details of the agents (built in: scout reads, worker edits, lead delegates)";
+agents {query?,offset?}: details of the agents";
 
 pub fn definition() -> ToolDefinition {
     let (text, number) = (json!({"type": "string"}), json!({"type": "integer"}));
@@ -189,6 +189,7 @@ fn task(item: Value) -> Result<Task> {
         timeout_ms: fields.positive("timeoutMs")?,
         max_turns: (fields.positive("maxTurns")?).map(|turns| turns.try_into().unwrap_or(u32::MAX)),
         fork: fields.flag("fork")?.unwrap_or_default(),
+        is_from_model: true,
         ..Task::default()
     })
 }

@@ -15,7 +15,7 @@ macro_rules! measure {
         #[cfg(feature = "metrics")]
         metrics::$kind!($name $(, $label => $value.to_string())*).$update($amount);
         #[cfg(not(feature = "metrics"))]
-        let _ = || ($(&$value,)* &$amount);
+        let _ = || _ = ($(&$value,)* &$amount);
     };
 }
 

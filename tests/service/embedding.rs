@@ -656,3 +656,26 @@ async fn a_slot_is_kept_between_the_changes_of_one_reply() {
     let report = tokio::time::timeout(Duration::from_secs(60), writer.join()).await;
     assert_completed(&report.unwrap().unwrap(), "written");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tools_child_does_not_wait_for_the_place_of_one_that_has_asked_its_parent() {
+    let fan_out = tool_fn("fan_out", "Runs one.", |cx, (): ()| async move {
+        Ok(cx.children()?.run(task([Step::text("ran")])).await?.output)
+    });
+    let any = Agent::new("any", "Does.").tools(["fan_out", "delegate", "subagent", "ask"]);
+    let limits = subagent::Limits {
+        max_conversations: 2,
+        ..Default::default()
+    };
+    let (_supervisor, session) = open(
+        builder(&ScriptedModel::new())
+            .tool(fan_out)
+            .agent(any)
+            .limits(limits),
+    )
+    .await;
+    let asks = script([Step::call("ask", json!({"question": "Well?"}))]);
+    let work = session.run(task([Step::delegate([("any", asks)]), call("fan_out")]));
+    let report = tokio::time::timeout(std::time::Duration::from_secs(60), work).await;
+    assert_completed(&report.unwrap().unwrap(), "done");
+}

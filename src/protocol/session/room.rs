@@ -115,10 +115,14 @@ impl Machine {
     }
 
     /// Whether the session is full, and a sibling at work will free a place. For a `run` that must
-    /// be one which nobody waits for, since its caller may be a tool of any other.
+    /// be one which nobody waits for, since its caller may be a tool of any other. And a wait that no
+    /// question ends cannot count on a sibling that may be waiting for the caller's answer.
     fn must_wait_for_room(&self, queued: &QueuedSpawn) -> bool {
         let (spawn, is_run) = (&queued.spawn, queued.how().awaited == Awaited::Run);
-        let will_free = |sibling: &Arc<Record>| !is_run || !self.joins.is_joined(sibling.id);
+        let will_free = |sibling: &Arc<Record>| match is_run {
+            true => !self.joins.is_joined(sibling.id),
+            false => sibling.latest.skips_parent || queued.how().patience.ends_at_question,
+        };
         self.tree
             .make_room(self.settings.bounds.limits.max_conversations)
             .is_err()

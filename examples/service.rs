@@ -133,9 +133,9 @@ async fn start(
     prompt: String,
 ) -> Result<Json<Value>, Refusal> {
     let user = User(header(&headers, "user").unwrap_or("a guest".into()));
-    let mut task = Task::new("support", prompt).context(user);
+    let mut task = Task::new("support", prompt).context(&user);
     if let Some(key) = header::<String>(&headers, "idempotency-key") {
-        task = task.key(key);
+        task = task.key(format!("{}/{key}", user.0));
     }
     let subagent = session(&tenants, &tenant)?.spawn(task).await?;
     Ok(Json(json!({"id": subagent.id()})))

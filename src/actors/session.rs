@@ -2,6 +2,7 @@
 //! effects that come out. It decides nothing itself.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, HashMap},
     sync::{
         Arc,
@@ -302,7 +303,17 @@ impl SessionState {
                     self.myself.clone(),
                 ));
             }
-            Effect::Publish(batch) => batch.facts.iter().for_each(|fact| self.port.publish(fact)),
+            Effect::Publish(batch) => {
+                for fact in &batch.facts {
+                    let lineage = LazyCell::new(|| self.machine.lineage(fact.subagent_id));
+                    // The streams know better than the tree where a subagent was that has been removed.
+                    let concerns = |top| {
+                        top == SubagentId::MAIN
+                            || lineage.as_ref().is_none_or(|it| it.contains(&top))
+                    };
+                    self.port.publish(fact, concerns);
+                }
+            }
             Effect::Closed(last_commit) => {
                 let _ = self.port.last_commit.set(last_commit);
                 self.myself.stop(None);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::handle::Handle;
 use crate::{
-    client::{Delta, Feed, Subscription, Updates},
+    client::{Delta, Subscription, Updates},
     protocol::{
         Code, Content, Info, Inspection, Media, Message, Report, Result, SubagentId, Task, WaitFor,
     },
@@ -183,7 +183,7 @@ impl Subagent {
         let client = &self.handle.client;
         // It listens before it looks, so that no text is missed while the look waits for a commit.
         let live_view = self.on_record().ok().and_then(|id| client.live_view(id));
-        let deltas = live_view.map_or_else(|| Feed::default().subscribe(), |it| it.subscribe());
+        let deltas = live_view.map_or_else(Subscription::ended, |it| it.subscribe());
         self.info().await.map(|_| deltas)
     }
 

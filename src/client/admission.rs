@@ -7,7 +7,7 @@ use crate::{
     environment::{Passage, PassageKind},
     protocol::{
         Answer, Code, Content, History, Message, Part, QuestionId, Result, Setup, SubagentId, Task,
-        Transcript, check_prompt, session::Fork,
+        Transcript, check_prompt, notes, session::Fork,
     },
 };
 
@@ -46,6 +46,9 @@ impl Client {
 
     /// `last` is the setup of the conversation that `task` goes on with, if there is one.
     pub(super) async fn admit_prompt(&self, last: Option<&Setup>, task: &mut Task) -> Result<()> {
+        if task.prompt.trim().is_empty() && !task.attachments.is_empty() {
+            task.prompt = notes::NO_CAPTION.into();
+        }
         check_prompt("prompt", &task.prompt)?;
         if !self.port.env.screens(!task.attachments.is_empty()) {
             return Ok(());
@@ -72,7 +75,12 @@ impl Client {
         if !self.port.env.screens(message.media().next().is_some()) {
             return Ok(message);
         }
-        check_prompt("message", &message.split().1)?;
+        let (media, mut text) = message.split();
+        if text.trim().is_empty() && !media.is_empty() {
+            text = notes::NO_CAPTION.into();
+        }
+        check_prompt("message", &text)?;
+        let message = Content::compose(media, text.into());
         let setup = self.look(id).await?.record.setup.clone();
         self.admit((&*setup).into(), PassageKind::Steer, message, "the message")
             .await

@@ -126,6 +126,13 @@ pub struct Subscription<T> {
 type Numbering<T> = fn(&T) -> u64;
 
 impl<T> Subscription<T> {
+    pub(crate) fn ended() -> Self
+    where
+        T: Clone,
+    {
+        Feed::default().subscribe()
+    }
+
     pub(crate) fn after(self, number: u64, number_of: Numbering<T>) -> Self {
         Self {
             known: Some((number, number_of)),

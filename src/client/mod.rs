@@ -19,7 +19,6 @@ mod updates;
 pub use approvals::{Approval, Approvals};
 pub(crate) use begin::Begun;
 pub(crate) use calls::{Client, ToolCaller};
-pub(crate) use feed::Feed;
 pub use feed::{Missed, Subscription};
 pub(crate) use live::{Channel, LiveView};
 pub use live::{Delta, Update};

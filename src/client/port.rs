@@ -199,15 +199,15 @@ impl SessionPort {
         self.send(ToSession::Input(Input::Close { drain_ms }));
     }
 
-    /// Tells subscribers of a fact that is committed.
-    pub fn publish(&self, fact: &Fact) {
+    /// Tells subscribers of a fact that is committed, and the streams of each subtree that it `concerns`.
+    pub fn publish(&self, fact: &Fact, concerns: impl Fn(SubagentId) -> bool) {
         if let Some(change) = OpenApprovals::change(&fact.kind) {
             self.approvals.send_modify(change);
         }
         self.events.send(|| fact.event().into());
         self.audience
             .updates
-            .send(|| Update::Event(fact.event().into()));
+            .send_to(concerns, || Update::Event(fact.event().into()));
     }
 
     /// Has the span of `run` lie under the current one, if it starts before the guard is dropped.

@@ -195,6 +195,8 @@ impl Follower {
         let Ok(mut follower) =
             Box::pin(Self::begin(self.client.clone(), top, Some(self.seen))).await
         else {
+            // It ends, since the end that it waits for may be among what it has missed.
+            (self.backlog, self.live) = (VecDeque::new(), Subscription::ended());
             return Some(Update::Gap {});
         };
         follower.subtree = self.subtree.take();
@@ -232,8 +234,8 @@ impl Follower {
             return None;
         }
         match &event.kind {
-            EventKind::Said { preview, bytes } => {
-                let turn = (event.generation, event.turn.unwrap_or_default());
+            EventKind::Said { preview, bytes } if let Some(turn) = event.turn => {
+                let turn = (event.generation, turn);
                 if self.given.remove(&(id, Channel::Text)) != Some((turn, *bytes)) {
                     let whole = self.whole_text(id, preview, *bytes).await;
                     self.held = Some(Update::Event(event));

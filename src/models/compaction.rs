@@ -3,10 +3,10 @@
 use std::{fmt::Write, sync::Arc};
 
 use super::ModelInfo;
-use crate::protocol::{Message, Part, text};
+use crate::protocol::{BYTES_PER_TOKEN, Message, Part, text};
 
 /// A cautious guess, for text that no provider has counted yet.
-const BYTES_PER_TOKEN: u64 = 3;
+const LEAST_BYTES_PER_TOKEN: u64 = 3;
 
 pub(crate) const SYSTEM: &str = "You summarise the record of an agent's work, so that the agent \
     can carry on from your summary alone. Keep every instruction that it was given, what it found \
@@ -14,7 +14,8 @@ pub(crate) const SYSTEM: &str = "You summarise the record of an agent's work, so
     the summary.";
 
 pub(crate) fn tokens_in(messages: &[Arc<Message>]) -> u64 {
-    bytes_in(messages) as u64 / BYTES_PER_TOKEN
+    let media: usize = messages.iter().map(|it| it.media_tokens()).sum();
+    (bytes_in(messages) - media * BYTES_PER_TOKEN) as u64 / LEAST_BYTES_PER_TOKEN + media as u64
 }
 
 fn bytes_in(messages: &[Arc<Message>]) -> usize {
@@ -31,22 +32,24 @@ pub(crate) fn is_near_window(model: &ModelInfo, tokens: u64) -> bool {
 
 /// The likely number of tokens in so many bytes, where the server has not counted them.
 pub(crate) fn estimate(bytes: usize) -> u64 {
-    bytes.div_ceil(4) as u64
+    bytes.div_ceil(BYTES_PER_TOKEN) as u64
 }
 
 /// The index and size of the longest prompt or steering message that the model has not yet seen.
 pub(crate) fn longest_unseen(messages: &[Arc<Message>]) -> Option<(usize, usize)> {
     let unseen = messages.iter().enumerate().rev();
     let unseen = unseen.take_while(|(_, message)| matches!(***message, Message::User(_)));
-    let typed = unseen
-        .filter_map(|(index, message)| Some((index, message.typed().map(|_| message.bytes())?)));
-    typed.max_by_key(|(_, bytes)| *bytes)
+    let callers = unseen.filter(|(_, message)| message.is_callers());
+    callers
+        .map(|(index, it)| (index, it.bytes()))
+        .max_by_key(|(_, bytes)| *bytes)
 }
 
 /// Where the messages that stay begin, or `None` if no turn can go.
 ///
-/// About the last quarter stays, and always the user messages that the model has not yet seen.
-pub(crate) fn keep_from(messages: &[Arc<Message>]) -> Option<usize> {
+/// About the last quarter stays, and always the user messages that the model has not yet seen. As a
+/// `precaution`, so do results with files that it has not seen, of which a summary could say nothing.
+pub(crate) fn keep_from(messages: &[Arc<Message>], precaution: bool) -> Option<usize> {
     let is_user = |message: &Arc<Message>| matches!(**message, Message::User(_));
     let first_reply = messages.iter().position(|message| !is_user(message))?;
     let unseen = messages.iter().rposition(|message| !is_user(message))? + 1;
@@ -59,14 +62,19 @@ pub(crate) fn keep_from(messages: &[Arc<Message>]) -> Option<usize> {
             from = index;
         }
     }
-    Some(from)
+    let has_unseen_files = precaution && messages[unseen - 1].media_tokens() > 0;
+    Some(if has_unseen_files {
+        from.min(unseen - 2)
+    } else {
+        from
+    })
 }
 
 /// How long the record to summarise may be at first, so that it surely fits.
 pub(crate) fn room(model: &ModelInfo, old: &[Arc<Message>]) -> usize {
     let half_window = model
         .context_window
-        .map(|window| window / 2 * BYTES_PER_TOKEN);
+        .map(|window| window / 2 * LEAST_BYTES_PER_TOKEN);
     half_window.map_or(bytes_in(old) / 2 + 4096, |bytes| bytes as usize)
 }
 

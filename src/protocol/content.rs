@@ -5,8 +5,8 @@ use std::{borrow::Cow, fmt, ops::Deref, sync::Arc};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// How many bytes of text take as much room as one token.
-const BYTES_PER_TOKEN: usize = 4;
+/// How many bytes of text are likely to make one token.
+pub(crate) const BYTES_PER_TOKEN: usize = 4;
 
 /// The parts of a user message or a tool result, in order. Clones share them.
 ///
@@ -126,7 +126,7 @@ impl Content {
         parts.filter_map(ContentPart::media)
     }
 
-    /// The same content, with each part that is text as `rewrite` gives it.
+    /// The same content, with each text and each name of a file as `rewrite` gives it.
     ///
     /// ```
     /// let content = subagent::Content::from("Call 555-0100.");
@@ -137,7 +137,10 @@ impl Content {
         let parts = self.parts().into_owned().into_iter();
         Self::from_iter(parts.map(|part| match part {
             ContentPart::Text(text) => ContentPart::Text(rewrite(&text).into()),
-            media => media,
+            ContentPart::Image(mut media) | ContentPart::Document(mut media) => {
+                media.name = media.name.map(|name| rewrite(&name).into());
+                media.into()
+            }
         }))
     }
 
@@ -160,8 +163,22 @@ impl Content {
 
     /// The length of a text that would take as much of a context window.
     pub(crate) fn weight(&self) -> usize {
-        let tokens: usize = self.media().map(|media| media.tokens as usize).sum();
-        self.text.len() + tokens * BYTES_PER_TOKEN
+        self.text.len() + self.media_tokens() * BYTES_PER_TOKEN
+    }
+
+    pub(crate) fn media_tokens(&self) -> usize {
+        self.media().map(|media| media.tokens as usize).sum()
+    }
+
+    /// Its last part that is text.
+    pub(crate) fn last_text(&self) -> Option<&str> {
+        let Some(parts) = &self.parts else {
+            return Some(&self.text);
+        };
+        parts.iter().rev().find_map(|part| match part {
+            ContentPart::Text(text) => Some(&**text),
+            _ => None,
+        })
     }
 }
 

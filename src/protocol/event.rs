@@ -32,7 +32,8 @@ pub struct Event {
     /// With [`EventKind::Used`]: the model that was billed, as `provider/id`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<Arc<str>>,
-    /// With [`EventKind::Said`]: the [turn](crate::Delta::turn) whose text it is.
+    /// With [`EventKind::Said`]: the [turn](crate::Delta::turn) whose text it is. It has none where continued
+    /// work takes over the answer that it had given.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub turn: Option<u32>,
 }

@@ -29,6 +29,21 @@ impl Message {
         Self::Assistant(vec![Part::Text(text.into())])
     }
 
+    /// About how many tokens its images and documents take.
+    pub(crate) fn media_tokens(&self) -> usize {
+        match self {
+            Self::User(content) => content.media_tokens(),
+            Self::Assistant(_) => 0,
+            Self::Results(results) => results.iter().map(|it| it.content.media_tokens()).sum(),
+        }
+    }
+
+    /// Whether it is a prompt or a steering message, or the files of one.
+    pub(crate) fn is_callers(&self) -> bool {
+        self.typed().is_some()
+            || matches!(self, Self::User(content) if content.media().next().is_some())
+    }
+
     /// What it holds other than a model's reply.
     pub(crate) fn contents_mut(&mut self) -> Vec<&mut Content> {
         match self {

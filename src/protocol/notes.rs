@@ -11,6 +11,8 @@ const ROSTER_IDS: usize = 200;
 pub const CONTINUE: &str = "Your work was interrupted by a restart. Carry on where you left off.";
 pub const FORKED: &str = "You are a fork: a subagent that starts from the conversation above, which goes \
     on without you. Its subagents are not yours. Do only the task in this message, and answer with the result.";
+/// The text of a prompt or a steering message that has only files.
+pub const NO_CAPTION: &str = "(See the attachment.)";
 pub const BEGINS: &str = "The conversation begins.";
 pub const GO_ON: &str = "Go on.";
 pub const REPLACES_ANSWER: &str = "Only your next answer is kept: it replaces your last one, so \
@@ -48,18 +50,26 @@ pub fn artifacts(folder: &Path) -> String {
     )
 }
 
+/// A caller's `text`, in which nothing passes for a note of the runtime's.
+pub fn unmarked(text: Arc<str>) -> Arc<str> {
+    match text.contains(OPEN) {
+        true => text.replace(OPEN, &OPEN.replace('<', "&lt;")).into(),
+        false => text,
+    }
+}
+
 /// A prompt with `notes` after it, unless there are none.
 pub fn prompt(prompt: &str, notes: Vec<String>) -> Option<String> {
     Some(format!("{prompt}\n\n{}", marked(notes)?))
 }
 
 impl Message {
-    /// The prompt or steering message that this is, without the notes that the runtime adds.
+    /// The prompt or steering message that this is, without its files and the notes that the runtime adds.
     pub fn typed(&self) -> Option<&str> {
         let Self::User(text) = self else {
             return None;
         };
-        let text = text.as_str();
+        let text = text.last_text()?;
         match text.strip_suffix(CLOSE) {
             Some(rest) if rest.starts_with(OPEN) => None,
             Some(rest) => Some(

@@ -44,12 +44,20 @@ impl Sampling {
 
     /// Sets `temperature`.
     pub fn temperature(self, temperature: f64) -> Self {
-        self.field("temperature", temperature)
+        self.number("temperature", temperature)
     }
 
     /// Sets `top_p`.
     pub fn top_p(self, share: f64) -> Self {
-        self.field("top_p", share)
+        self.number("top_p", share)
+    }
+
+    /// JSON would make `null` of what is no number, and that would take the field back in silence.
+    fn number(self, name: &str, number: f64) -> Self {
+        match number.is_finite() {
+            true => self.field(name, number),
+            false => self.field(name, number.to_string()),
+        }
     }
 
     /// Limits each reply to this many tokens.
@@ -98,6 +106,11 @@ impl Sampling {
         let is_set = |name| self.0.get(name).is_some_and(|value| !value.is_null());
         let problem = if let Some(name) = RESERVED.iter().find(|name| self.0.contains_key(**name)) {
             format!("the request field `{name}` is the runtime's own, and cannot be set")
+        } else if let Some(name) = ["temperature", "top_p"]
+            .into_iter()
+            .find(|it| is_set(*it) && !self.0[*it].is_number())
+        {
+            format!("the request field `{name}` must be a number")
         } else if is_set("max_tokens") && self.output_limit().is_none_or(|it| it == 0) {
             "the request field `max_tokens` must be a whole number above 0".into()
         } else if !self.is_empty() && serde_json::json!(self).to_string().len() > MAX_BYTES {

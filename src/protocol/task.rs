@@ -8,6 +8,7 @@ use std::{
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
@@ -194,17 +195,28 @@ impl Task {
     /// in which it is made must not change.
     pub(crate) fn fingerprint(&self) -> u64 {
         let cwd = self.cwd.as_deref().map(Path::to_string_lossy);
-        let mut asked = serde_json::json!([self.agent, self.prompt.trim(), cwd]);
-        let files = self.attachments.iter().map(|it| xxh3_64(&it.data).into());
-        let fork = self.fork.then(|| "fork".into());
-        (asked.as_array_mut().expect("it is a list")).extend(fork.into_iter().chain(files));
+        let files = Vec::from_iter(self.attachments.iter().map(|it| xxh3_64(&it.data)));
+        let rare = [
+            self.fork.then(|| json!("fork")),
+            (!files.is_empty()).then(|| json!({"files": files})),
+            self.context.as_ref().map(|it| json!({"context": it})),
+            self.instructions
+                .as_ref()
+                .map(|it| json!({"instructions": it})),
+            (!self.history.is_empty()).then(|| json!({"history": self.history})),
+            self.definition
+                .as_ref()
+                .map(|it| json!({"agent": [it.prompt, it.tools]})),
+        ];
+        let usual = [json!(self.agent), json!(self.prompt.trim()), json!(cwd)];
+        let asked =
+            serde_json::Value::from_iter(usual.into_iter().chain(rare.into_iter().flatten()));
         // JSON numbers hold 53 bits in many languages, through which snapshots pass.
         xxh3_64(asked.to_string().as_bytes()) >> 11
     }
 
     /// Stands for all that makes its answer what it is. Archives hold a hash of it too.
     pub(crate) fn likeness(&self) -> String {
-        use serde_json::json;
         let usual = json!([
             self.fingerprint(),
             self.model,
@@ -212,15 +224,10 @@ impl Task {
             self.skills,
             self.output
         ]);
-        let rare = [
-            self.definition.as_ref().map(|it| json!([it, it.prompt])),
-            self.instructions.as_ref().map(|it| json!(it)),
-            self.context.as_ref().map(|it| json!(it)),
-            (!self.history.is_empty()).then(|| json!(self.history)),
-            (!self.sampling.is_empty()).then(|| json!(self.sampling)),
-        ];
-        let parts = [usual].into_iter().chain(rare.into_iter().flatten());
-        parts.map(|it| it.to_string()).collect()
+        match self.sampling.is_empty() {
+            true => usual.to_string(),
+            false => json!([usual, self.sampling]).to_string(),
+        }
     }
 
     /// Refuses what only a new subagent can be given.
@@ -252,9 +259,9 @@ impl Task {
         })
     }
 
-    /// Labels it with the start of its prompt, for a tool that takes no label.
+    /// Labels a model's task with the start of its prompt, for a tool that takes no label.
     pub(crate) fn labelled_by_prompt(mut self) -> Self {
-        self.label = self.start_of_prompt();
+        (self.label, self.is_from_model) = (self.start_of_prompt(), true);
         self
     }
 
@@ -318,7 +325,7 @@ impl Task {
     ///
     /// The same key gives the same subagent while that is on record, and its report for
     /// [a day](crate::SupervisorBuilder::remember_keys) after that, whatever the end state. The
-    /// key with another agent, prompt, attachment or directory is refused. For the keys of a function's children, see
+    /// key with another agent, prompt, attachment, context, instructions, history or directory is refused. For the keys of a function's children, see
     /// [`Children`](crate::Children).
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.key = Some(key.into());

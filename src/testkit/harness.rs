@@ -16,7 +16,7 @@ use crate::{
     tools::{self, Tool, ToolContext, ToolEnvironment, Values, media},
 };
 
-/// Calls a [`Tool`] as a subagent would, with no supervisor and no model. The tool can start no children.
+/// Calls a [`Tool`] as a subagent would, with no supervisor and no model. The tool can start no children, and its panic is yours.
 ///
 /// ```
 /// use subagent::{testkit::ToolHarness, tool_fn};

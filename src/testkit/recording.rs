@@ -22,7 +22,7 @@ use crate::{
 
 /// A [`Model`] that records the replies of a real one, or replays them with no key and no network.
 ///
-/// A reply is found again by the agent, system prompt, tools, request fields, prompts, steering messages and earlier
+/// A reply is found again by the agent, context, system prompt, tools, request fields, prompts, steering messages and earlier
 /// replies of its request, in whatever order subagents ask. Tool results and the runtime's notes do not count,
 /// since they hold times and paths. A request that the file lacks fails its subagent, and says so.
 ///
@@ -81,7 +81,10 @@ impl Recording {
     /// Passes requests to `model`, and writes its replies to a new file at `path`, as lines of JSON. The file
     /// has no header or address, and the model's keys are masked wherever they turn up.
     pub fn record(path: impl AsRef<Path>, model: impl Model) -> io::Result<Self> {
-        let (info, mut file) = (model.info().clone(), File::create(path)?);
+        let (info, mut file) = (
+            model.info().clone(),
+            File::create(&path).map_err(|it| named(&path, it))?,
+        );
         let header = Header {
             model: info.name.clone(),
             context_window: info.context_window,
@@ -95,15 +98,8 @@ impl Recording {
 
     /// Gives the replies in the file at `path`, under the name and price of the model that made them.
     pub fn replay(path: impl AsRef<Path>) -> io::Result<Self> {
-        let named = |error: io::Error| {
-            io::Error::new(
-                error.kind(),
-                format!("{}: {error}", path.as_ref().display()),
-            )
-        };
-        fs::read_to_string(&path)
-            .and_then(|it| Ok(Self::parse(&it)?))
-            .map_err(named)
+        let parsed = fs::read_to_string(&path).and_then(|it| Ok(Self::parse(&it)?));
+        parsed.map_err(|it| named(&path, it))
     }
 
     fn parse(file: &str) -> serde_json::Result<Self> {
@@ -201,6 +197,13 @@ impl Model for Recording {
     }
 }
 
+fn named(path: impl AsRef<Path>, error: io::Error) -> io::Error {
+    io::Error::new(
+        error.kind(),
+        format!("{}: {error}", path.as_ref().display()),
+    )
+}
+
 /// Stands for what of a request is the same in every run of a test.
 fn hash(request: &Request) -> String {
     let messages = request
@@ -211,12 +214,21 @@ fn hash(request: &Request) -> String {
                 let calls = Part::calls_of(parts).map(|call| (&call.name, &call.arguments));
                 Some(json!([Part::text_of(parts), Vec::from_iter(calls)]))
             }
-            _ => message.typed().map(Into::into),
+            Message::User(content) if message.is_callers() => {
+                let files = content.media().map(|it| xxh3_64(&it.data));
+                Some(json!([message.typed(), Vec::from_iter(files)]))
+            }
+            _ => None,
         });
     // A skill's folder is named in full, and the project may be checked out anywhere.
     let project = std::env::current_dir().unwrap_or_default();
     let system = request.system.replace(&*project.to_string_lossy(), "");
-    let options = json!([request.tools, request.thinking, request.sampling]);
+    let options = json!([
+        request.place.context,
+        request.tools,
+        request.thinking,
+        request.sampling
+    ]);
     let all = json!([
         request.place.agent,
         system,

@@ -120,7 +120,7 @@ fn shorten_first_prompt(cx: &mut Context) -> bool {
     let mut lengths = cx
         .messages()
         .iter()
-        .filter(|it| it.typed().is_some())
+        .filter(|it| it.is_callers())
         .map(|it| it.bytes());
     let first = lengths.next().unwrap_or_default();
     let is_cause =
@@ -135,7 +135,10 @@ fn shorten_first_prompt(cx: &mut Context) -> bool {
 ///
 /// A `precaution` is skipped where it would free little, or each turn would begin with one.
 async fn summarise(cx: &mut Context, precaution: bool) -> Result<bool, Stop> {
-    let Some((model, keep_from)) = cx.model().zip(compaction::keep_from(cx.messages())) else {
+    let Some((model, keep_from)) = cx
+        .model()
+        .zip(compaction::keep_from(cx.messages(), precaution))
+    else {
         return Ok(false);
     };
     let old = cx.messages()[..keep_from].to_vec();

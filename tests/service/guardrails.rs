@@ -150,3 +150,20 @@ async fn a_tool_sets_its_own_limit_and_json_is_whole_or_an_error() {
     );
     assert_eq!(results[2].content.lines().count(), 3002);
 }
+
+#[tokio::test]
+async fn the_label_of_a_delegated_task_keeps_nothing_that_was_taken_out() {
+    let storage = tempfile::tempdir().unwrap();
+    let builder = builder(&ScriptedModel::new()).archive(storage.path());
+    let builder = builder.guardrail(|passage| async move {
+        Ok(passage.content.map_text(|it| it.replace(CARD, "")))
+    });
+    let (supervisor, session) = open(builder).await;
+    let arguments = json!({"agent": "any", "prompt": format!("Refund {CARD}.")});
+    session
+        .call(subagent::Delegation::Delegate, arguments)
+        .await
+        .unwrap();
+    supervisor.shutdown().await;
+    assert!(!stored(storage.path()).contains(CARD));
+}

@@ -135,6 +135,18 @@ async fn an_image_is_scaled_turned_upright_and_converted_as_providers_need() {
 }
 
 #[tokio::test]
+async fn a_pdf_after_a_byte_order_mark_is_the_same_pdf_and_needs_no_caption() {
+    let (model, pdf) = (ScriptedModel::new(), samples::pdf(1).data);
+    let (_supervisor, session) = open(builder(&model)).await;
+    let saved = Media::file("saved.pdf", ["\u{feff}\r\n".as_bytes(), &pdf].concat());
+    session
+        .run(Task::new("any", "").attach(saved))
+        .await
+        .unwrap();
+    assert_eq!(files_in(&last_request(&model))[0].data, pdf);
+}
+
+#[tokio::test]
 async fn a_file_counts_by_its_tokens_and_not_by_its_bytes() {
     let model = ScriptedModel::new();
     let (_supervisor, session) = open(builder(&model)).await;
@@ -150,8 +162,31 @@ async fn a_file_counts_by_its_tokens_and_not_by_its_bytes() {
 }
 
 #[tokio::test]
+async fn a_document_that_nearly_fills_the_window_is_seen_before_any_summary() {
+    let model = ScriptedModel::new().context_window(100_000);
+    let manual = tool_fn("manual", "Fetches.", |_, (): ()| async {
+        Ok(samples::pdf(30))
+    });
+    let (_supervisor, session) = open(builder(&model).tool(manual)).await;
+    session
+        .run(task([call("manual")]).attach(samples::image()))
+        .await
+        .unwrap();
+    let request = last_request(&model);
+    assert_eq!(
+        (names_in(&request).len(), model.log().requests.len()),
+        (2, 2)
+    );
+    assert_eq!(
+        request.messages[0].typed(),
+        Some(&*script([call("manual")]))
+    );
+}
+
+#[tokio::test]
 async fn a_file_that_cannot_be_sent_is_refused_by_name_for_its_task_alone() {
     let whole = picture(64, 64, ImageFormat::Png).data;
+    let photo = picture(64, 64, ImageFormat::Jpeg).data;
     let mut huge = picture(8, 8, ImageFormat::Gif).data.to_vec();
     huge[6..10].fill(0x7f);
     let model = ScriptedModel::new();
@@ -160,6 +195,10 @@ async fn a_file_that_cannot_be_sent_is_refused_by_name_for_its_task_alone() {
         (
             Media::file("cut.png", &whole[..whole.len() / 2]),
             r#""cut.png" is a damaged image"#,
+        ),
+        (
+            Media::file("cut.jpg", &photo[..photo.len() - 9]),
+            r#""cut.jpg" is a damaged image"#,
         ),
         (Media::file("huge.gif", huge), "limit is 64 million"),
         (

@@ -236,3 +236,43 @@ async fn the_main_agents_stream_has_its_own_work_and_a_functions_output() {
         ["over", "from code"]
     );
 }
+
+#[tokio::test]
+async fn an_answer_that_outlives_a_crash_is_not_given_twice() {
+    let (model, storage) = (ScriptedModel::new(), tempfile::tempdir().unwrap());
+    let (supervisor, session) = open(builder(&model).archive(storage.path())).await;
+    let said = next_event(&session, |it| matches!(it, EventKind::Said { .. })).await;
+    let child = script([Step::text("late").when("go")]);
+    session
+        .spawn(task([Step::spawn([("any", child)]), Step::text("early")]))
+        .await
+        .unwrap();
+    said.await;
+    let session = crash_and_continue(&supervisor, &session).await;
+    let updates = session.subagent(sub(1)).stream(None).await.unwrap();
+    model.open("go");
+    assert_eq!(
+        Screen::of(updates).await.replies(),
+        ["early", "done", "late"]
+    );
+}
+
+#[tokio::test]
+async fn a_stream_that_fell_behind_a_subagent_which_is_gone_ends_with_a_gap() {
+    let gate = tokio::sync::watch::Sender::new(true);
+    let (_supervisor, session) =
+        open(Supervisor::builder().model(Thinker(ModelInfo::new("a/b"), 70_000, gate))).await;
+    session
+        .spawn(Task::new("scout", "Go."))
+        .await
+        .unwrap()
+        .join()
+        .await
+        .unwrap();
+    let subagent = session.subagent(sub(1));
+    let (resumed, updates) = tokio::join!(subagent.resume("Again."), subagent.stream(None));
+    resumed.unwrap();
+    subagent.join().await.unwrap();
+    subagent.remove().await.unwrap();
+    assert!(Screen::of(updates.unwrap()).await.gaps > 0);
+}

@@ -37,7 +37,6 @@ fn hosted(api: Api) -> impl Fn(&Provider) -> ProviderModel {
 async fn a_requests_fields_go_over_its_models_under_each_formats_names() {
     for (api, limit, stop) in [
         (Api::ChatCompletions, "max_completion_tokens", "stop"),
-        (Api::Responses, "max_output_tokens", "stop"),
         (Api::Messages, "max_tokens", "stop_sequences"),
     ] {
         let own = Sampling::new()
@@ -68,6 +67,10 @@ async fn a_requests_fields_go_over_its_models_under_each_formats_names() {
 async fn an_object_is_merged_with_the_runtimes_and_changes_nothing_in_it() {
     let api = Api::Responses;
     let with = |name, value| sent(api, hosted(api), Sampling::new().field(name, value), None);
+    assert_eq!(
+        with("max_tokens", json!(50)).await.unwrap()["max_output_tokens"],
+        50
+    );
     let body = with("reasoning", json!({"summary": "auto"})).await.unwrap();
     assert_eq!(
         body["reasoning"],
@@ -76,6 +79,7 @@ async fn an_object_is_merged_with_the_runtimes_and_changes_nothing_in_it() {
     for (name, value, path) in [
         ("reasoning", json!({"effort": "low"}), "`reasoning.effort`"),
         ("include", json!([]), "`include`"),
+        ("stop", json!("END"), "`stop`"),
         ("input", json!("Other."), "`input`"),
     ] {
         assert!(with(name, value).await.unwrap_err().contains(path));

@@ -89,6 +89,17 @@ fn messages_has_them_in_the_prompt_and_in_the_result() {
 }
 
 #[test]
+fn messages_has_only_text_in_an_error() {
+    let (model, mut conversation) = (model(Api::Messages, "claude-haiku-4-5"), conversation());
+    if let Message::Results(results) = Arc::make_mut(&mut conversation.messages[2]) {
+        results[0].is_error = true;
+    }
+    let body: Value = serde_json::from_slice(&conversation.body(Api::Messages, &model)).unwrap();
+    assert!(body["messages"][2]["content"][0]["content"].is_string());
+    assert_eq!(body["messages"][3]["content"][1]["type"], "image");
+}
+
+#[test]
 fn a_model_that_cannot_see_gets_a_note() {
     for api in APIS {
         let blind = conversation().json(api, &model(api, "unknown")).to_string();

@@ -99,6 +99,25 @@ impl Body<'_> {
         (parts.iter().any(is_seen)).then(|| parts.iter().filter_map(as_sent).collect())
     }
 
+    /// The text of `result`, where only text may stand. What else the model can see of it is added to `attached`,
+    /// which is to follow as a user's message.
+    pub fn text_of<'r>(
+        &self,
+        result: &'r ToolResult,
+        attached: &mut Vec<ContentPart>,
+    ) -> Cow<'r, str> {
+        let Some(parts) = self.parts(&result.content) else {
+            return content(result).into();
+        };
+        let (media, texts): (Vec<_>, Vec<_>) =
+            parts.into_iter().partition(|it| it.media().is_some());
+        let label = format!("From the result of the call {}:", result.call_id);
+        attached.extend([ContentPart::Text(label.into())].into_iter().chain(media));
+        let texts = texts.iter().map(ContentPart::as_text);
+        let texts = texts.chain(["(The rest is in the next user message.)".into()]);
+        Vec::from_iter(texts).join("\n").into()
+    }
+
     /// The JSON object in `opaque`, if this model made it.
     pub fn own<'o>(&self, opaque: &'o Opaque) -> Option<&'o str> {
         let json = opaque.json.trim();

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json, value::RawValue};
 
 use super::{
     Format, Progress,
-    body::{Body, arguments, cache_key, content, file_name, identifier, non_blank},
+    body::{Body, arguments, cache_key, file_name, identifier, non_blank},
     calls::{Calls, Fragment},
     draft::{Draft, Fault, OpenAiUsage, Text, argument_text, unfinished},
 };
@@ -28,6 +28,7 @@ pub struct Chat {
 
 impl Format for Chat {
     const EVENTS: &[&str] = &[];
+    const STOP: Option<&str> = Some("stop");
 
     fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;
@@ -105,18 +106,10 @@ impl Format for Chat {
     fn results(body: &mut Body, results: &[ToolResult]) {
         let mut attached = Vec::new();
         for result in results {
-            let text = body.parts(&result.content).map(|parts| {
-                let (media, texts): (Vec<_>, Vec<_>) =
-                    parts.into_iter().partition(|it| it.media().is_some());
-                let label = format!("From the result of the call {}:", result.call_id);
-                attached.extend([ContentPart::Text(label.into())].into_iter().chain(media));
-                let texts = texts.iter().map(ContentPart::as_text);
-                Vec::from_iter(texts.chain(["(The rest is in the next user message.)".into()]))
-                    .join("\n")
-            });
+            let text = body.text_of(result, &mut attached);
             body.element()
                 .put(r#"{"role":"tool","tool_call_id":"#, &result.call_id)
-                .put(r#","content":"#, text.as_deref().unwrap_or(content(result)))
+                .put(r#","content":"#, &text)
                 .raw("}");
         }
         if !attached.is_empty() {

@@ -23,7 +23,13 @@ pub fn add<F: Format>(body: &mut Body, schema: Option<&Value>) -> Result<(), Mod
     // The profile has the limit, and each format its own name for that.
     users.retain(|name, value| name != "max_tokens" && !value.is_null());
     if let Some(stop) = users.remove("stop") {
-        users.insert(F::STOP.into(), stop);
+        let lacking = || ModelError::Fatal("this API has no request field `stop`".into());
+        let texts = if stop.is_array() {
+            stop
+        } else {
+            vec![stop].into()
+        };
+        users.insert(F::STOP.ok_or_else(lacking)?.into(), texts);
     }
 
     let mut fields = serde_json::from_slice(&body.raw("}").bytes).expect("a format writes JSON");

@@ -16,8 +16,8 @@ pub trait Format: Default + Send {
     /// How the names of its events begin. Any other event is skipped if it cannot be read.
     const EVENTS: &[&str];
 
-    /// What it calls the texts that end a reply.
-    const STOP: &str = "stop";
+    /// What it calls the texts that end a reply, if it has those.
+    const STOP: Option<&str>;
 
     /// Opens the body, and writes its small fields.
     fn options(body: &mut Body, request: &Request);

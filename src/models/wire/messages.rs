@@ -5,7 +5,7 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::{
     Format, Progress,
-    body::{Body, arguments, content, identifier, non_blank},
+    body::{Body, arguments, identifier, non_blank},
     draft::{Draft, Fault, Text, field, unfinished},
 };
 use crate::{
@@ -44,7 +44,7 @@ struct ThinkingBlock {
 impl Format for Messages {
     const EVENTS: &[&str] = &["message_", "content_block_"];
 
-    const STOP: &str = "stop_sequences";
+    const STOP: Option<&str> = Some("stop_sequences");
 
     fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;
@@ -128,18 +128,23 @@ impl Format for Messages {
     }
 
     fn results(body: &mut Body, results: &[ToolResult]) {
+        let mut attached = Vec::new();
         body.element().raw(r#"{"role":"user""#);
         body.array("content", results, |body, result| {
             body.raw(r#"{"type":"tool_result""#)
                 .put(r#","tool_use_id":"#, &identifier(&result.call_id));
-            match body.parts(&result.content) {
+            // An error may hold only text.
+            match body.parts(&result.content).filter(|_| !result.is_error) {
                 Some(parts) => body.array("content", &parts, Self::part),
-                None => body.put(r#","content":"#, content(result)),
+                None => body.put(r#","content":"#, &body.text_of(result, &mut attached)),
             }
             .put(r#","is_error":"#, &result.is_error)
             .raw("}");
         });
         body.raw("}");
+        if !attached.is_empty() {
+            Self::user_parts(body, &attached);
+        }
     }
 
     fn event(&mut self, data: &str, draft: &mut Draft) -> Result<(), Fault> {

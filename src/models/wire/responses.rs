@@ -35,6 +35,7 @@ pub struct Responses {
 
 impl Format for Responses {
     const EVENTS: &[&str] = &["response."];
+    const STOP: Option<&str> = None;
 
     fn options(body: &mut Body, request: &Request) {
         let profile = body.profile;

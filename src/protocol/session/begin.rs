@@ -221,6 +221,11 @@ impl Machine {
         let opening = match work.prompt {
             Some(_) if is_unfinished && is_same_input => Entry::Retried {},
             Some(prompt) => {
+                let prompt = if record.setup.is_function() {
+                    prompt
+                } else {
+                    notes::unmarked(prompt)
+                };
                 let with_notes = notes::prompt(&prompt, std::mem::take(&mut briefing.notes));
                 Entry::Prompt(Content::compose(
                     work.attachments,

@@ -50,7 +50,7 @@ impl Machine {
         } = &mut self.active(id).phase
         {
             *step = StopStep::Stopped(Stopped { is_late, cwd });
-            self.say(id, draft.into());
+            self.say(id, draft.into(), false);
             self.finish_upward(id);
         }
     }

@@ -168,6 +168,11 @@ impl Machine {
         }
     }
 
+    /// `id` and the subagents above it, unless it has been removed.
+    pub fn lineage(&self, id: SubagentId) -> Option<Vec<SubagentId>> {
+        self.tree.get(id).map(|_| self.tree.lineage(id).collect())
+    }
+
     pub(super) fn place(&self, record: &Record) -> Place {
         let mut ancestors = Vec::from_iter(self.tree.lineage(record.parent));
         ancestors.reverse();
@@ -228,8 +233,8 @@ impl Machine {
     }
 
     /// Makes `text` the output of an active generation, unless it is blank.
-    pub(super) fn say(&mut self, id: SubagentId, text: Arc<str>) {
-        if !self.rules().say(id, &text) {
+    pub(super) fn say(&mut self, id: SubagentId, text: Arc<str>, is_repeat: bool) {
+        if !self.rules().say(id, &text, is_repeat) {
             return;
         }
         // The fact holds a short output whole. A long one must outlive a crash too.

@@ -238,7 +238,12 @@ impl Machine {
             entries.push(Entry::Detached {});
             entries.extend(attached.iter().cloned().map(Entry::user));
         }
-        for steer in start.steers.into_iter().map(Entry::user) {
+        for steer in start
+            .steers
+            .into_iter()
+            .map(notes::unmarked)
+            .map(Entry::user)
+        {
             self.append(id, steer.clone());
             entries.push(steer);
         }
@@ -263,7 +268,7 @@ impl Machine {
 
     fn replied(&mut self, id: SubagentId, entries: Vec<Entry>, output: Arc<str>, calls: usize) {
         if !self.active(id).phase.is_given_up() {
-            self.say(id, output);
+            self.say(id, output, entries.is_empty());
             entries.into_iter().for_each(|entry| self.append(id, entry));
             self.active(id).is_asking = false;
             self.enter(id, self.running_calls(id, calls));

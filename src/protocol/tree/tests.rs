@@ -230,7 +230,7 @@ impl Session {
                 }
             }
             (Answer, _) => {
-                rules.say(id, text);
+                rules.say(id, text, false);
                 if rules.tree.at_answer(id, rules.limits, rules.now) == AtAnswer::Finish {
                     rules.complete(id);
                 }

@@ -221,19 +221,17 @@ impl Rules<'_> {
         None
     }
 
-    /// Makes `text` the output, unless it is blank.
-    pub fn say(&mut self, id: SubagentId, text: &str) -> bool {
+    /// Makes `text` the output, unless it is blank. If it `is_repeat` of an earlier generation's, it is of no turn.
+    pub fn say(&mut self, id: SubagentId, text: &str, is_repeat: bool) -> bool {
         let said = !text.trim().is_empty();
         if said {
             let (preview, bytes) = (text::head(text, PREVIEW_BYTES).into(), text.len());
             let latest = &self.tree.records[&id].latest;
-            let (generation, turn) = (latest.number, Detail::Turn(latest.turns));
-            self.emit_with(
-                id,
-                generation,
-                EventKind::Said { preview, bytes },
-                Some(turn),
+            let (generation, turn) = (
+                latest.number,
+                (!is_repeat).then_some(Detail::Turn(latest.turns)),
             );
+            self.emit_with(id, generation, EventKind::Said { preview, bytes }, turn);
         }
         said
     }

@@ -132,7 +132,6 @@ fn task(mut fields: Fields) -> Result<Task> {
         timeout_ms: Some(within("timeoutMs", timeout_ms, TIMEOUT_MS)?),
         max_turns: Some(within("maxTurns", max_turns, MAX_TURNS)? as u32),
         flat: true,
-        is_from_model: true,
         ..Task::default()
     }
     .labelled_by_prompt())

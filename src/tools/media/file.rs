@@ -26,11 +26,13 @@ const PAGE_TOKENS: u32 = 3000;
 
 /// Whether a file that begins so is of a kind that models take.
 pub fn is_known(start: &[u8]) -> bool {
-    is_pdf(start) || image_format(start).is_some()
+    as_pdf(start).is_some() || image_format(start).is_some()
 }
 
-fn is_pdf(start: &[u8]) -> bool {
-    start.starts_with(b"%PDF-")
+/// A PDF, without the byte order mark or blank lines that some programs put before one.
+fn as_pdf(data: &[u8]) -> Option<&[u8]> {
+    let data = data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data);
+    Some(data.trim_ascii_start()).filter(|it| it.starts_with(b"%PDF-"))
 }
 
 fn image_format(start: &[u8]) -> Option<ImageFormat> {
@@ -44,11 +46,11 @@ fn image_format(start: &[u8]) -> Option<ImageFormat> {
 pub fn fit(media: &Media) -> Result<Media, String> {
     let (media_type, data, tokens) = match image_format(&media.data) {
         Some(format) => fit_image(&media.data, format)?,
-        None if is_pdf(&media.data) => (
-            "application/pdf",
-            media.data.clone(),
-            pdf_tokens(&media.data)?,
-        ),
+        None if let Some(pdf) = as_pdf(&media.data) => {
+            let pdf = Arc::from(pdf);
+            let tokens = pdf_tokens(&pdf)?;
+            ("application/pdf", pdf, tokens)
+        }
         None => return Err("is no PNG, JPEG, GIF, WebP or PDF".into()),
     };
     Ok(Media {
@@ -81,7 +83,11 @@ fn fit_image(
             "has {width} by {height} pixels, and the limit is 64 million"
         ));
     }
-    // Providers ignore the tag by which a camera says which way is up.
+    if format == ImageFormat::Jpeg && is_cut_short(data) {
+        return Err("is a damaged image: its end is missing".into());
+    }
+    // Providers ignore a camera's tag for which way is up, and have no business with where it was.
+    let has_tags = decoder.exif_metadata().is_ok_and(|it| it.is_some());
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     let is_large = width.max(height) > MAX_SIDE;
@@ -93,13 +99,27 @@ fn fit_image(
         MAX_IMAGE_TOKENS.min(image.width().div_ceil(PATCH) * image.height().div_ceil(PATCH));
 
     // Gemini takes no GIF, and OpenAI no animated one.
-    let is_fine =
-        !is_large && orientation == Orientation::NoTransforms && format != ImageFormat::Gif;
+    let is_fine = !is_large && !has_tags && format != ImageFormat::Gif;
     let (format, data) = match is_fine && data.len() <= MAX_IMAGE_BYTES {
         true => (format, data.clone()),
         false => encode(&image, format).map_err(damaged)?,
     };
     Ok((format.to_mime_type(), data, tokens))
+}
+
+/// Whether a JPEG has no end mark after its picture begins. The decoder would fill the rest with grey.
+fn is_cut_short(jpeg: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xDA;
+    let mut at = 2;
+    // The segments before it are skipped whole, since one may hold a thumbnail with an end of its own.
+    while let Some(rest @ &[0xFF, marker, high, low, ..]) = jpeg.get(at..) {
+        at += match marker {
+            START_OF_SCAN => return memchr::memmem::find(rest, b"\xFF\xD9").is_none(),
+            0xFF => 1,
+            _ => 2 + usize::from(u16::from_be_bytes([high, low])),
+        };
+    }
+    false
 }
 
 /// Without loss if it was no JPEG and fits so, since text in a screenshot must stay sharp.

@@ -526,6 +526,12 @@ impl Suite {
             self.store.delete(&id).await.err().map(|it| it.code),
             Some(Code::NotFound)
         );
+        let facts = self.store.facts(&id, u64::MAX).await;
+        assert_eq!(
+            facts.err().map(|it| it.code),
+            Some(Code::NotFound),
+            "a session that is gone has no facts"
+        );
         let (writer, stored) = self.store.open(&id).await?;
         assert_eq!(stored.seq(), 0, "a deleted session is gone");
         writer.close().await

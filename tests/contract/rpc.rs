@@ -179,3 +179,22 @@ async fn a_locked_session_exits_2() {
         assert_eq!((ran.code, &*ran.stdout), (Some(2), ""));
     }
 }
+
+#[tokio::test]
+async fn a_stream_gives_the_events_and_text_that_have_been() {
+    let (_world, mut rpc) = started().await;
+    let id = rpc.spawn("scout", "Go.").await;
+    rpc.join(&id).await;
+    let wrong = rpc
+        .request("stream", json!({"since": 1}))
+        .await
+        .unwrap_err();
+    assert_eq!(wrong["code"], -32602);
+    rpc.call("stream", json!({"subagentId": id, "after": 1}))
+        .await;
+    let (_, messages) = rpc.finish().await;
+    let updates = Vec::from_iter(messages.iter().map(|message| &message["params"]));
+    assert_eq!(updates[0]["event"]["seq"], 2);
+    assert!(updates.iter().any(|it| it["text"]["text"] == "done"));
+    assert_eq!(updates.last().unwrap()["event"]["type"], "ended");
+}

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use futures::StreamExt;
 use subagent::{
     Code, Part, Update, Updates,
     models::{Completion, Model, ModelInfo, Reply, Request, Stream},
@@ -275,4 +276,27 @@ async fn a_stream_that_fell_behind_a_subagent_which_is_gone_ends_with_a_gap() {
     subagent.join().await.unwrap();
     subagent.remove().await.unwrap();
     assert!(Screen::of(updates.unwrap()).await.gaps > 0);
+}
+
+#[tokio::test]
+async fn an_archive_gives_the_events_after_any_seq() {
+    let storage = tempfile::tempdir().unwrap();
+    let (_supervisor, session) = open(builder(&ScriptedModel::new()).archive(storage.path())).await;
+    for _ in 0..100 {
+        session.run(task([])).await.unwrap();
+    }
+    for after in (0..800).step_by(37) {
+        let first = session
+            .stream(Some(after))
+            .await
+            .unwrap()
+            .filter_map(async |update| match update {
+                Update::Event(event) => Some(event.seq),
+                other => Some(0).filter(|_| other == Update::Gap {}),
+            });
+        assert_eq!(
+            first.take(2).collect::<Vec<_>>().await,
+            [after + 1, after + 2]
+        );
+    }
 }

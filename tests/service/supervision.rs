@@ -413,8 +413,8 @@ fn on_the_paused_clock_a_seed_replays_exactly() {
             .scenarios(24)
             .run()
     };
-    assert_eq!(run(1000), run(1000));
-    assert_ne!(run(1000).digest, run(2000).digest);
+    assert_eq!(run(1014), run(1014));
+    assert_ne!(run(1014).digest, run(2000).digest);
 }
 
 #[tokio::test(start_paused = true)]

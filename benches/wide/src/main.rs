@@ -6,6 +6,7 @@
 mod model;
 mod orchestration;
 mod program;
+mod requests;
 mod sessions;
 mod tools;
 
@@ -21,7 +22,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Figures = Vec<(&'static str, f64)>;
 type Case = fn(usize) -> LocalBoxFuture<'static, Result<Figures>>;
 
-const CASES: [(&str, usize, Case); 13] = [
+const CASES: [(&str, usize, Case); 15] = [
     ("records", 1000, |n| Box::pin(sessions::records(n))),
     ("tasks", 10_000, |n| Box::pin(sessions::tasks(n))),
     ("churn", 1000, |n| Box::pin(sessions::churn(n))),
@@ -31,6 +32,8 @@ const CASES: [(&str, usize, Case); 13] = [
     ("waiters", 1000, |n| Box::pin(orchestration::waiters(n))),
     ("map", 1000, |n| Box::pin(orchestration::map(n))),
     ("steps", 1000, |n| Box::pin(orchestration::steps(n))),
+    ("streams", 1000, |n| Box::pin(requests::streams(n))),
+    ("history", 1000, |n| Box::pin(requests::history(n))),
     ("cleanup", 10_000, |n| Box::pin(sessions::cleanup(n))),
     ("bash", 10, |n| Box::pin(tools::bash(n))),
     ("search", 1, |n| Box::pin(tools::search(n))),

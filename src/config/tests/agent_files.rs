@@ -400,3 +400,19 @@ fn the_word_context_in_a_description_or_with_another_value_makes_no_fork() {
     );
     assert!(!clean("context:\n  - notes.md\ndescription: d").fork);
 }
+
+#[test]
+fn a_file_locks_its_model_and_adds_request_fields() {
+    let agent = clean("description: A.\nlockModel: true\nsamplingParams:\n  temperature: 0.2");
+    assert_eq!(
+        (agent.locks_model, json!(agent.sampling)),
+        (true, json!({"temperature": 0.2}))
+    );
+    for (line, says) in [
+        ("lockModel: maybe", "`lockModel`"),
+        ("samplingParams: {tools: []}", "`tools`"),
+    ] {
+        let (agent, problems) = read(&format!("description: A.\n{line}"));
+        assert!(agent.is_none() && problems.contains(says), "{problems}");
+    }
+}

@@ -339,3 +339,41 @@ async fn a_base_url_alone_means_chat_completions_without_a_key() {
     let head = &server.seen()[0].head;
     assert!(head.starts_with("POST /v1/chat/completions ") && !head.contains("authorization"));
 }
+
+#[tokio::test]
+async fn models_json_says_what_a_model_takes_and_adds_request_fields() {
+    let api = Api::ChatCompletions;
+    let server = server::Server::start(
+        api,
+        [(); 2].map(|()| server::Answer::stream(&recording(api, "text"))),
+    )
+    .await;
+    let file = json!({"providers": {"p": {"baseUrl": server.url, "models": [
+        {"id": "sees", "input": ["text", "image"], "samplingParams": {"top_k": 20}},
+        {"id": "gpt-4o", "input": ["text"]},
+        {"id": "bad", "samplingParams": {"stream": false}},
+    ]}}});
+    let models = discover(&[], &[("models.json", file.to_string().as_bytes())]).unwrap();
+    for id in ["sees", "gpt-4o"] {
+        let mut conversation = Conversation::new("Look.");
+        let image = crate::Media::new("image/png", *b"PNG");
+        conversation.push(Message::user(crate::Content::from_iter([image.into()])));
+        conversation
+            .ask(&*models.resolve(id).unwrap())
+            .await
+            .unwrap();
+    }
+    let sent = server
+        .seen()
+        .into_iter()
+        .map(|it| json!([it.body["top_k"], it.body.to_string().contains("UE5H")]));
+    assert_eq!(Value::from_iter(sent), json!([[20, true], [null, false]]));
+    assert!(
+        models
+            .resolve("bad")
+            .err()
+            .unwrap()
+            .message
+            .contains("`stream`")
+    );
+}

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File},
-    io::{self, Read},
+    io::{self, Read, Seek, SeekFrom},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
@@ -143,6 +143,15 @@ pub fn take_lines(path: &Path, mut take: impl FnMut(&[&[u8]]) -> usize) -> io::R
         }
     }
     Ok(rest)
+}
+
+/// The last `bytes` of a file, and whether that is all of it.
+pub fn tail(path: &Path, bytes: u64) -> io::Result<(Vec<u8>, bool)> {
+    let (mut file, mut tail) = (open(path, OFlags::RDONLY)?, Vec::new());
+    let start = file.metadata().at(path)?.len().saturating_sub(bytes);
+    file.seek(SeekFrom::Start(start)).at(path)?;
+    file.read_to_end(&mut tail).at(path)?;
+    Ok((tail, start == 0))
 }
 
 /// Appends `value` as one line of JSON.

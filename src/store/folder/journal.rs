@@ -18,6 +18,8 @@ const FORMAT: &str = "subagent.journal";
 const OPENING: &[u8] = br#"{"format":"subagent.journal""#;
 /// How each line with a record begins.
 const RECORD: &[u8] = br#"{"record":"#;
+/// About fifty facts.
+const FIRST_TAIL_BYTES: u64 = 16 << 10;
 /// Every disk writes in multiples of this.
 const SECTOR: usize = 512;
 
@@ -175,21 +177,26 @@ fn version_of(header: &[u8]) -> u32 {
     serde_json::from_slice::<Header>(header).map_or(FORMAT_VERSION, |it| it.state.version)
 }
 
-/// The facts after the one numbered `after`.
+/// The facts after the one numbered `after`. Most who ask want only the latest, so it reads from the end.
 pub fn facts(folder: &Path, after: u64) -> io::Result<Vec<Fact>> {
-    let mut facts = Vec::new();
-    files::take_lines(&folder.join(FILE), |lines| {
-        let parsed = lines
-            .iter()
-            .filter(|line| seq_of(line).is_some_and(|seq| seq > after))
-            .map(|line| Line::parse(line));
-        facts.extend(parsed.filter_map(|line| match line? {
-            Line::Fact(fact) => Some(fact),
-            _ => None,
-        }));
-        lines.len()
-    })?;
-    Ok(facts)
+    let is_wanted = |line: &&[u8]| seq_of(line).is_some_and(|seq| seq > after);
+    let mut bytes = FIRST_TAIL_BYTES;
+    loop {
+        let (tail, is_whole) = files::tail(&folder.join(FILE), bytes)?;
+        // A tail may begin in the middle of a line.
+        let mut lines = files::whole_lines(&tail)
+            .skip(usize::from(!is_whole))
+            .peekable();
+        let reaches_back =
+            |line: &&[u8]| line.starts_with(RECORD) || seq_of(line).is_some_and(|seq| seq <= after);
+        if is_whole || lines.peek().is_some_and(reaches_back) {
+            let facts = lines
+                .filter(is_wanted)
+                .filter_map(|line| serde_json::from_slice(line).ok());
+            return Ok(facts.collect());
+        }
+        bytes *= 8;
+    }
 }
 
 /// The number with which the line of a fact begins. Reading only that is far quicker than parsing it.

@@ -21,6 +21,7 @@ while read -r line; do
     *'"env"'*) say "$(env | tr -cs 'A-Za-z0-9_=-' ' ')" ;;
     *'"fail"'*) say "no such order" true ;;
     *'"picture"'*) reply '{"content":[{"type":"image","data":"AA==","mimeType":"image/png"}],"structuredContent":{"n":1}}' ;;
+    *'"dot"'*) reply '{"content":[{"type":"image","data":"iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg==","mimeType":"image/png"}]}' ;;
     *'"flood"'*) head -c 1000000 /dev/zero >&2; say "flooded" ;;
     *'"die"'*) echo "bad token $TOKEN" >&2; exit 3 ;;
     *'"orphan"'*) sleep 999 & exit 4 ;;

@@ -199,6 +199,15 @@ async fn results_become_text() {
         call(&tool, "picture").await.unwrap(),
         "[image/png left out]\n{\"n\":1}"
     );
+    #[cfg(all(feature = "media", feature = "testkit"))]
+    {
+        use crate::testkit::{ToolHarness, samples};
+        let shown = ToolHarness::new().call(&tool, json!({"what": "dot"})).await;
+        assert_eq!(
+            shown.unwrap().media().next().unwrap().data,
+            samples::image().data
+        );
+    }
     assert_eq!(call(&tool, "flood").await.unwrap(), "flooded");
 }
 

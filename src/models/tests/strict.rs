@@ -77,7 +77,9 @@ fn chat<'a>(body: &'a Value, open: &mut Open<'a>) -> Verdict {
         open.none()?;
         let calls = items(&message["tool_calls"]);
         need(
-            has_text(&message["content"]) || !calls.is_empty(),
+            has_text(&message["content"])
+                || !items(&message["content"]).is_empty()
+                || !calls.is_empty(),
             "an empty message",
         )?;
         need(

@@ -44,9 +44,13 @@ pub fn examine(
     if let Some((messages, system)) = inherited.filter(|_| setting.context_window.is_none())
         && !(scene.messages.starts_with(&messages) && system.is_none_or(|it| it == scene.system))
     {
+        let differs = messages
+            .iter()
+            .zip(&scene.messages)
+            .find(|(had, has)| had != has);
         broken.push((
             17,
-            format!("the request of {id} does not begin as its parent's last one did"),
+            format!("the request of {id} does not begin as its parent's last one did: {differs:?}"),
         ));
     }
 

@@ -1,6 +1,12 @@
 //! `subagent stress`: the test kit's random driver.
 
-use std::{fmt::Display, fs, process::ExitCode, thread};
+use std::{
+    fmt::Display,
+    fs,
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
 
 use subagent::testkit::{Clock, Stress};
 
@@ -24,6 +30,11 @@ pub fn main(args: &StressArgs) -> anyhow::Result<ExitCode> {
         .scenarios(args.scenarios)
         .clock(clock);
     let report = stress.threads(thread::available_parallelism()?.get()).run();
+    // A thread that looks for the last killed processes may still be reading `/proc`.
+    let began = Instant::now();
+    while descriptors()? > before && began.elapsed() < Duration::from_secs(5) {
+        thread::sleep(Duration::from_millis(10));
+    }
     let leaked = descriptors()?.saturating_sub(before);
 
     if let Some(violation) = report.violations.first() {

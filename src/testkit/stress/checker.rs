@@ -31,7 +31,6 @@ pub fn was_cut_off(reason: Reason) -> bool {
 /// The latest that the caller knows of a subagent.
 #[derive(Default)]
 struct Told {
-    parent: Option<SubagentId>,
     generation: u32,
     end: Option<End>,
     collected: bool,
@@ -54,6 +53,8 @@ pub struct Checker {
     pub witness: Arc<Witness>,
     session: usize,
     told: BTreeMap<SubagentId, Told>,
+    /// A restore changes nobody's parent, so these are never forgotten.
+    parents: BTreeMap<SubagentId, SubagentId>,
     removed: BTreeSet<SubagentId>,
     heard: Heard,
     /// Accepted steering messages that have yet to be accounted for.
@@ -68,6 +69,7 @@ impl Checker {
             witness,
             session,
             told: BTreeMap::new(),
+            parents: BTreeMap::new(),
             removed: BTreeSet::new(),
             heard: Heard::default(),
             steers: BTreeMap::new(),
@@ -125,9 +127,9 @@ impl Checker {
 
     fn lineage(&self, id: SubagentId) -> impl Iterator<Item = SubagentId> {
         let parent = |id: &SubagentId| {
-            self.told
-                .get(id)?
-                .parent
+            self.parents
+                .get(id)
+                .copied()
                 .filter(|it| *it != SubagentId::MAIN)
         };
         std::iter::successors(Some(id), parent)
@@ -149,7 +151,6 @@ impl Checker {
         let told = self.told.entry(id).or_default();
         if generation > told.generation {
             *told = Told {
-                parent: told.parent,
                 generation,
                 ..Told::default()
             };
@@ -157,7 +158,7 @@ impl Checker {
     }
 
     fn place(&mut self, id: SubagentId, parent: SubagentId, label: &str) {
-        self.told.entry(id).or_default().parent = Some(parent);
+        self.parents.insert(id, parent);
         if label != KEPT && id != SubagentId::MAIN {
             self.witness.evidence().doomed.insert((self.session, id));
         }
@@ -290,7 +291,7 @@ impl Checker {
         if let Some(message) = self.questions.hear(&event.kind) {
             self.witness.violation(20, message);
         }
-        let parent = self.told.get(&id).and_then(|told| told.parent);
+        let parent = self.parents.get(&id).copied();
         if let Some(message) = self.heard.strategies.hear(event, parent) {
             self.witness.violation(18, message);
         }

@@ -167,3 +167,32 @@ async fn the_label_of_a_delegated_task_keeps_nothing_that_was_taken_out() {
     supervisor.shutdown().await;
     assert!(!stored(storage.path()).contains(CARD));
 }
+
+#[tokio::test]
+async fn a_prompt_that_is_held_up_while_the_main_agent_ends_does_not_lose_the_conversation() {
+    let (model, held) = (ScriptedModel::new(), Arc::new(tokio::sync::Barrier::new(2)));
+    let gate = held.clone();
+    let (_supervisor, session) = open(builder(&model).guardrail(move |passage| {
+        let gate = gate.clone();
+        async move {
+            if passage.content == "Second." {
+                gate.wait().await;
+                gate.wait().await;
+            }
+            Ok(passage.content)
+        }
+    }))
+    .await;
+    let main = session
+        .prompt(task([Step::text("first").when("go")]))
+        .await
+        .unwrap();
+    let ending = async {
+        held.wait().await;
+        model.open("go");
+        main.join().await.unwrap();
+        held.wait().await;
+    };
+    let (second, ()) = tokio::join!(session.prompt(Task::main("Second.")), ending);
+    assert_refused(second, Code::Active, "at work");
+}

@@ -67,7 +67,13 @@ impl Machine {
         if let Some(known) = self.look_up_key(keyed.as_ref())? {
             return Ok(known);
         }
-        let prompted = self.accept(caller, work?, |machine, next| {
+        let work = work?;
+        // It was at work when this was planned, so the plan lacks its conversation, even if it has ended since.
+        if work.past.is_none() && self.tree.get(SubagentId::MAIN).is_some() {
+            self.accepts(caller)?;
+            return Err(Code::Active.with("the main agent is at work: steer it"));
+        }
+        let prompted = self.accept(caller, work, |machine, next| {
             let last = machine.tree.get(SubagentId::MAIN).cloned();
             machine.rules().prompt_main(Followup { keyed, ..next })?;
             last.inspect(|last| machine.keep_report(last));

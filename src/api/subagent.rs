@@ -189,6 +189,9 @@ impl Subagent {
 
     /// The text of the reply that is streaming in, if one is. This asks no actor.
     pub fn streaming(&self) -> Option<String> {
-        self.handle.client.live_view(self.on_record().ok()?)?.text()
+        self.handle
+            .client
+            .live_view(self.on_record().ok()?)?
+            .text(usize::MAX)
     }
 }

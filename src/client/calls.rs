@@ -13,7 +13,6 @@ use crate::{
         QuestionId, Result, Setup, Snapshot, SubagentId, Usage,
         ports::ToSession,
         session::{Ask, Command, Input, Listing, Reply, Seen},
-        text,
     },
     store,
 };
@@ -124,8 +123,8 @@ impl Client {
         if let Some(live) = self.live_view(id).filter(|_| !record.latest.has_ended()) {
             let last_activity_at = &mut inspection.info.activity.last_activity_at;
             *last_activity_at = live.heard_at.load(Relaxed).max(*last_activity_at);
-            if let Some(draft) = live.text() {
-                inspection.latest_text = Some(text::tail(&draft, 2048).into());
+            if let Some(draft) = live.text(2048) {
+                inspection.latest_text = Some(draft);
             }
             if let Some(directories) = live.directories.get() {
                 inspection.cwd.clone_from(&directories.cwd);

@@ -12,7 +12,7 @@ use tokio::sync::OnceCell;
 use super::feed::{Feed, Subscription};
 use crate::{
     environment::Directories,
-    protocol::{Event, Place, SubagentId, Transcript},
+    protocol::{Event, Place, SubagentId, Transcript, text},
 };
 
 /// Its worker writes it, and callers read it without a message to any actor.
@@ -174,12 +174,13 @@ impl LiveView {
         }
     }
 
-    /// The text so far.
-    pub fn text(&self) -> Option<String> {
-        Some(self.draft.lock().texts[Channel::Text as usize].clone()).filter(|it| !it.is_empty())
+    /// The last `bytes` of the text so far.
+    pub fn text(&self, bytes: usize) -> Option<String> {
+        let text = &self.draft.lock().texts[Channel::Text as usize];
+        (!text.is_empty()).then(|| text::tail(text, bytes).into())
     }
 
-    /// The same, now that the reply is over.
+    /// The whole text, now that the reply is over.
     pub fn take_text(&self) -> String {
         take(&mut take(&mut *self.draft.lock()).texts[Channel::Text as usize])
     }

@@ -159,22 +159,14 @@ pub fn asks(question: &Question) -> String {
 }
 
 pub fn question_text(question: &Question) -> String {
-    match text::head(&question.text, QUESTION_BYTES) {
-        start if start.len() < question.text.len() => format!("{start}…"),
-        whole => whole.into(),
-    }
+    text::excerpt(&question.text, QUESTION_BYTES).into()
 }
 
 /// What comes before the result of a call that was approved with other arguments.
 pub fn changed_arguments(arguments: &str) -> String {
-    let start = text::head(arguments, QUESTION_BYTES);
-    let rest = if start.len() < arguments.len() {
-        "…"
-    } else {
-        ""
-    };
+    let start = text::excerpt(arguments, QUESTION_BYTES);
     format!(
-        "{OPEN}This call was approved with other arguments, and ran with those: {start}{rest}{CLOSE}\n"
+        "{OPEN}This call was approved with other arguments, and ran with those: {start}{CLOSE}\n"
     )
 }
 

@@ -2,10 +2,12 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Code, Error, Place, Result, SubagentId, Timestamp, check_prompt, text};
+use super::{
+    Code, Error, Place, Result, SubagentId, Timestamp, check_prompt, id::written_as_displayed, text,
+};
 
 /// Names a question within its session, as in `q-17`. It is never used again, even after a restore.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -107,22 +109,4 @@ impl fmt::Display for QuestionId {
     }
 }
 
-impl fmt::Debug for QuestionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl Serialize for QuestionId {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for QuestionId {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?
-            .parse()
-            .map_err(de::Error::custom)
-    }
-}
+written_as_displayed!(QuestionId);

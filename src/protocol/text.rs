@@ -1,8 +1,18 @@
 //! Cutting and listing text.
 
+use std::borrow::Cow;
+
 /// The start of `text`, at most `bytes` long and cut between characters.
 pub fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
+}
+
+/// The [start](head) of `text`, with `…` after it unless that is all.
+pub fn excerpt(text: &str, bytes: usize) -> Cow<'_, str> {
+    match head(text, bytes) {
+        start if start.len() < text.len() => format!("{start}…").into(),
+        whole => whole.into(),
+    }
 }
 
 /// The end of `text`, at most `bytes` long and cut between characters.

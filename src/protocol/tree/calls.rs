@@ -9,7 +9,7 @@ use crate::protocol::{
     Awaited, Bounds, Caller, Code, CompletionNotify, Detail, EventKind, History, Keyed, Limits,
     Notice, NoticeKind, Outcome, Party, Reason, Result, RunId, SUBAGENT_TOOL, SessionId, Setup,
     Start, Status, SubagentId, Terms, check_prompt,
-    text::{head, some_of},
+    text::{excerpt, head, some_of},
 };
 
 const MAX_PENDING_STEERS: usize = 32;
@@ -67,10 +67,7 @@ impl Followup<'_> {
             },
             initiated_by,
             payer,
-            prompt: match head(self.prompt, PROMPT_PREVIEW_BYTES) {
-                start if start.len() < self.prompt.len() => format!("{start}…").into(),
-                whole => whole.into(),
-            },
+            prompt: excerpt(self.prompt, PROMPT_PREVIEW_BYTES).into(),
             setup: self.setup,
             workspace: self.workspace,
         });
